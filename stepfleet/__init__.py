@@ -1,0 +1,107 @@
+"""Run LLM agents unattended on a fleet, over plain Redis."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stepfleet.core.agent import Agent
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.errors import (
+    ConfigError,
+    InvalidInput,
+    NewerFormat,
+    QueueFull,
+    RedisUnavailable,
+    RunNotFound,
+    StepfleetError,
+    UnreadableCheckpoint,
+    WrongState,
+)
+from stepfleet.core.events import Event
+from stepfleet.core.loops import LoopDetector
+from stepfleet.core.model import Model, ModelError
+from stepfleet.core.policies import AgentBreaker, Approvals, Chain
+from stepfleet.core.price import Price
+from stepfleet.core.run import Run
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.submission import Submission
+from stepfleet.core.thread import Thread
+from stepfleet.core.tool import CallContext, Tool, ToolCall, ToolError, ToolResult
+from stepfleet.core.usage import Usage
+
+if TYPE_CHECKING:
+    from stepfleet.guards.run_metrics import run_metrics
+    from stepfleet.models.anthropic import AnthropicModel
+    from stepfleet.models.scripted import ScriptedModel
+    from stepfleet.queue.client import Client
+    from stepfleet.queue.sync_client import SyncClient
+    from stepfleet.tools.calling import call_many
+    from stepfleet.tools.define import tool, tool_from_schema
+    from stepfleet.tools.mcp import MCPTools
+    from stepfleet.worker.in_process import run
+    from stepfleet.worker.worker import Worker
+
+# Imported on first use, so that a producer pays for neither the provider's SDK nor the worker.
+_LAZY = {
+    "AnthropicModel": "models.anthropic",
+    "Client": "queue.client",
+    "MCPTools": "tools.mcp",
+    "ScriptedModel": "models.scripted",
+    "SyncClient": "queue.sync_client",
+    "Worker": "worker.worker",
+    "call_many": "tools.calling",
+    "run": "worker.in_process",
+    "run_metrics": "guards.run_metrics",
+    "tool": "tools.define",
+    "tool_from_schema": "tools.define",
+}
+
+__all__ = [
+    "Agent",
+    "AgentBreaker",
+    "AnthropicModel",
+    "Approvals",
+    "Budgets",
+    "CallContext",
+    "Chain",
+    "Client",
+    "ConfigError",
+    "Event",
+    "InvalidInput",
+    "LoopDetector",
+    "MCPTools",
+    "Model",
+    "ModelError",
+    "NewerFormat",
+    "Price",
+    "QueueFull",
+    "RedisUnavailable",
+    "Run",
+    "RunNotFound",
+    "ScriptedModel",
+    "StepfleetError",
+    "StopReason",
+    "Submission",
+    "SyncClient",
+    "Thread",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolResult",
+    "UnreadableCheckpoint",
+    "Usage",
+    "Worker",
+    "WrongState",
+    "call_many",
+    "run",
+    "run_metrics",
+    "tool",
+    "tool_from_schema",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'stepfleet' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"stepfleet.{_LAZY[name]}"), name)
+        return value

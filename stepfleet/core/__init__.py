@@ -1,0 +1,1 @@
+"""Data and pure transitions. Nothing here does I/O."""

@@ -1,0 +1,74 @@
+"""An agent: everything about a run that is the same for all its runs."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from msgspec import Struct, field
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.errors import ConfigError
+from stepfleet.core.loops import LoopDetector
+from stepfleet.core.model import Model
+from stepfleet.core.names import check_name
+from stepfleet.core.policies import AgentBreaker, Approvals, Chain, OnTrip
+from stepfleet.core.price import Price
+from stepfleet.core.tool import Tool, ToolSource
+
+
+class Agent(Struct, frozen=True, eq=False):
+    """Holds no state, so one agent serves any number of runs on any number of workers."""
+
+    name: str
+    model: str | Model
+    system: str = ""
+    tools: Sequence[Tool | ToolSource] = ()
+    budgets: Budgets = field(default_factory=Budgets)
+    loops: LoopDetector | None = field(default_factory=LoopDetector)
+    max_tool_errors: int | None = 4
+    max_repeated_errors: int | None = 3
+    on_trip: OnTrip = "finish"
+    approvals: Approvals = field(default_factory=Approvals)
+    breaker: AgentBreaker | None = None
+    price: Price | None = None
+    """Overrides the model's list price."""
+    output: Any = None
+    """A type that the answer must be JSON for."""
+    max_repairs: int = 2
+    """How often the model is asked again for an answer that does not fit `output`, or was cut off."""
+    max_result_bytes: int = 50_000
+    max_step_result_bytes: int = 150_000
+    lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None
+    """Entered when a worker starts and left when it stops. Tools find what it yields in `ctx.deps`."""
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "an agent's name")
+        for each in self.tools:
+            if not isinstance(each, Tool) and not hasattr(each, "open"):
+                name = getattr(each, "__name__", repr(each))
+                raise ConfigError(f"agent {self.name}: {name} is not a tool; put @tool above its definition")
+        check_distinct(self.name, [each for each in self.tools if isinstance(each, Tool)])
+        if not isinstance(self.on_trip, Chain) and self.on_trip not in ("finish", "hand_off", "chain", "fail"):
+            raise ConfigError(
+                f"agent {self.name}: on_trip must be 'finish', 'hand_off', 'chain', 'fail' or a Chain; "
+                f"got {self.on_trip!r}"
+            )
+        for name, least in _LEAST.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise ConfigError(f"agent {self.name}: {name} must be at least {least}; got {value!r}")
+
+
+_LEAST = {
+    "max_tool_errors": 1,
+    "max_repeated_errors": 2,
+    "max_repairs": 0,
+    "max_result_bytes": 100,
+    "max_step_result_bytes": 100,
+}
+
+
+def check_distinct(agent: str, tools: Sequence[Tool]) -> None:
+    for name, count in Counter(each.name for each in tools).items():
+        if count > 1:
+            raise ConfigError(f"agent {agent}: {count} tools are named {name}; rename one with @tool(name=...)")

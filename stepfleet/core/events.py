@@ -1,0 +1,67 @@
+"""A run's events. They are read off its trace, so they cost no storage and cannot disagree with it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct, json, to_builtins
+
+from stepfleet.core import trace
+from stepfleet.core.messages import blocks_of, calls_of, text_of
+from stepfleet.core.thread import Thread
+
+
+class Event(Struct):
+    id: int
+    """Counts from 1 with no gaps, and is the same on every reading. Pass the last one seen as `after`."""
+    type: str
+    at: float
+    step: int
+    data: dict[str, Any]
+
+    def to_json(self) -> str:
+        return json.encode(self).decode()
+
+
+class EventReader:
+    """Gives the events of a thread that is still growing, each once."""
+
+    def __init__(self, thread: Thread) -> None:
+        self._thread = thread
+        self._entries = 0
+        self._last_id = 0
+
+    def __iter__(self) -> Iterator[Event]:
+        for entry in self._thread.trace[self._entries :]:
+            self._entries += 1
+            for kind, data in _events(entry, self._thread.raw_messages):
+                self._last_id += 1
+                yield Event(self._last_id, kind, entry.at, entry.step, data)
+
+
+def _events(entry: trace.Entry, messages: list[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
+    data: dict[str, Any] = to_builtins(entry)
+    for internal in ("kind", "at", "step", "message", "position"):
+        data.pop(internal, None)
+    match entry:
+        case trace.Task():
+            yield "task", {"text": text_of(messages[entry.message])}
+        case trace.ModelTurn(message=int(index)):
+            yield "step", data | {"text": text_of(messages[index])}
+            for call in calls_of(messages[index]):
+                yield "call", {"call_id": call.id, "tool": call.name, "arguments": call.arguments}
+        case trace.ModelTurn():
+            yield ("step" if entry.ok else "discard"), data | {"text": ""}
+        case trace.Takeover():
+            yield "discard", data | {"ending": "takeover"}
+        case trace.ToolRun():
+            call = calls_of(messages[entry.message - 1])[entry.position]
+            content = blocks_of(messages[entry.message])[entry.position]["content"]
+            yield "result", data | {"call_id": call.id, "tool": call.name, "content": content}
+        case trace.ApprovalAsked():
+            call = calls_of(messages[entry.message])[entry.position]
+            yield "approval", data | {"call_id": call.id, "arguments": call.arguments}
+        case trace.End():
+            answer = entry.answer if entry.message is None else text_of(messages[entry.message])
+            yield "end", {"stop_reason": entry.reason.value, "detail": entry.detail, "answer": answer}
+        case _:
+            yield entry.kind, data

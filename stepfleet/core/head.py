@@ -1,0 +1,145 @@
+"""The head: the small part of a checkpoint that every write replaces."""
+
+from decimal import Decimal
+from typing import Any, Literal
+
+from msgspec import Struct, field, json
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.errors import NewerFormat
+from stepfleet.core.loops import LoopState
+from stepfleet.core.model import Measured
+from stepfleet.core.money import ZERO
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.usage import Usage
+
+FORMAT_VERSION = 1
+"""Raise it with any new field or trace entry: an older worker would drop what it does not know when it saves."""
+
+
+class Pending(Struct):
+    """A call that waits for a person.
+
+    `question` is `approval` (may it start?) or `unknown_outcome` (it may have taken effect: start it again?).
+    """
+
+    id: str
+    tool: str
+    arguments: Any
+    position: int
+    asked_at: float
+    expires_at: float | None = None
+    question: Literal["approval", "unknown_outcome"] = "approval"
+
+
+class Turn(Struct, omit_defaults=True):
+    """The calls of the last message, while some have no result in the history. Calls are known by position."""
+
+    started: list[int] = []
+    """The record of intent: these may have begun."""
+    unsafe: list[int] = []
+    """Those of `started` that must not begin again."""
+    approved: list[int] = []
+    pending: list[Pending] = []
+    asked: int = 0
+
+
+class WorstCase(Struct, array_like=True, gc=False):
+    """The most that one call can be billed."""
+
+    input_tokens: int
+    output_tokens: int
+    usd: Decimal | None
+
+
+class Breaker(Struct, omit_defaults=True):
+    """A run's breaker once it has left `closed`. `graceful_finish` means that the wrap-up turn is behind it."""
+
+    state: Literal["tripped", "graceful_finish"]
+    reason: StopReason
+    detail: str
+    undoing: tuple[int, int] | None = None
+    """The message and position of the call whose compensation may have begun."""
+
+
+class Spent(Struct, omit_defaults=True):
+    steps: int = 0
+    tokens: int = 0
+    usd: Decimal = ZERO
+    seconds: float = 0.0
+    tool_errors: int = 0
+
+
+class Link(Struct):
+    """A run's place in a chain."""
+
+    first_run_id: str
+    number: int
+    max_runs: int
+    left: Budgets
+    """What the runs before it left of the chain's ceiling."""
+
+
+class Head(Struct, omit_defaults=True):
+    version: int
+    run_id: str = ""
+    agent: str = ""
+    nonce: str = ""
+    """Tells this run from an earlier one that had the same id."""
+    submitted_at: float = 0.0
+    tenant: str | None = None
+    metadata: dict[str, Any] = {}
+    allowed_tools: list[str] | None = None
+    stream_text: bool = False
+    traceparent: str | None = None
+    link: Link | None = None
+
+    budgets: Budgets | None = None
+    """`None` until the first step fills in the agent's."""
+    usage: Usage = field(default_factory=Usage)
+    before_task: Spent | None = None
+    """What was used before the newest follow-up, which its fresh budget leaves out."""
+    clock_at: float | None = None
+    """When `usage.seconds` was last brought up to date. `None` while the clock is stopped."""
+    task_at: int = 0
+    model: str = ""
+    measured: Measured | None = None
+    in_flight: WorstCase | None = None
+    """Recorded only for a call whose worst case a successor could not work out from this head."""
+
+    turn: Turn | None = None
+    once: dict[str, tuple[int, int]] = {}
+    """For each call to a `once` tool, by signature: the message and position of its result."""
+    loops: LoopState = field(default_factory=LoopState)
+    last_error: str = ""
+    error_streak: int = 0
+    errors_forgiven: int = 0
+    polls: int = 0
+    repairs: int = 0
+    retries: int = 0
+    failing_since: float | None = None
+    breaker: Breaker | None = None
+    wrapped_up_at: int | None = None
+    """The length of the history at the last good wrap-up turn. The same history is not wrapped up twice."""
+
+    stop_reason: StopReason | None = None
+    detail: str = ""
+    """Why the run stopped, or what it waits for."""
+    answer: str = ""
+    output: Any = None
+    ended_at: float | None = None
+    next_run_id: str | None = None
+    failed_compensations: list[str] = []
+    evaluation_case: bool = False
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def check_version(document: bytes | str) -> None:
+    version = json.decode(document, type=_Versioned).version
+    if version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"this run is stored in format {version}, and this stepfleet reads up to {FORMAT_VERSION}; upgrade it"
+        )

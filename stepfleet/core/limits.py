@@ -1,0 +1,12 @@
+"""Sizes past which stepfleet refuses, all well above real use."""
+
+MAX_ID_CHARS = 200
+MAX_TASK_BYTES = 10_000_000
+MAX_METADATA_BYTES = 64_000
+MAX_NESTING = 64
+MAX_CALLS_PER_TURN = 128
+MAX_THREAD_BYTES = 30_000_000  # The Messages API refuses a request over 32 MB.
+MAX_BACKLOG = 10_000_000
+MAX_PRIORITY = 100
+MAX_DELAY_SECONDS = 366 * 86_400
+MAX_NOTE_CHARS = 2_000

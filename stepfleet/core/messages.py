@@ -1,0 +1,46 @@
+"""Messages in the Messages API's shape: built as JSON once, and read back only where a step must."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import json
+
+from stepfleet.core.tool import ToolCall, ToolResult
+
+Content = str | Sequence[dict[str, Any]]
+"""Text, or content blocks such as images and documents."""
+
+
+def user_message(content: Content) -> bytes:
+    return json.encode({"role": "user", "content": content})
+
+
+def assistant_message(content: bytes) -> bytes:
+    return b'{"role":"assistant","content":%b}' % content
+
+
+def results_message(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> bytes:
+    blocks: list[dict[str, Any]] = []
+    for call, result in zip(calls, results, strict=True):
+        block: dict[str, Any] = {"type": "tool_result", "tool_use_id": call.id, "content": result.content}
+        if result.error:
+            block["is_error"] = True
+        blocks.append(block)
+    return user_message(blocks)
+
+
+def is_assistant(message: bytes) -> bool:
+    return message.startswith(b'{"role":"assistant"')
+
+
+def blocks_of(message: bytes) -> list[dict[str, Any]]:
+    content = json.decode(message)["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def text_of(message: bytes) -> str:
+    return "".join(block["text"] for block in blocks_of(message) if block["type"] == "text")
+
+
+def calls_of(message: bytes) -> list[ToolCall]:
+    return [ToolCall(b["name"], b.get("input"), b["id"]) for b in blocks_of(message) if b["type"] == "tool_use"]

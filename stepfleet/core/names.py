@@ -1,0 +1,20 @@
+"""Which names and ids are accepted."""
+
+import re
+
+from stepfleet.core.errors import InvalidInput
+from stepfleet.core.limits import MAX_ID_CHARS
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+
+
+def check_name(name: object, what: str) -> None:
+    """Agents and namespaces appear inside keys, hash tags, labels and shell commands, so their names are plain."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidInput(f"{what} must be 1 to 64 ASCII letters, digits, '_', '.' or '-'; got {name!r:.80}")
+
+
+def check_id(value: object, what: str) -> None:
+    """Run ids and tenants come last in a key, after its hash tag, so braces, colons and any script are safe."""
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_ID_CHARS or not value.isprintable():
+        raise InvalidInput(f"{what} must be text of 1 to {MAX_ID_CHARS} printable characters; got {value!r:.80}")

@@ -1,0 +1,52 @@
+"""An agent's choices for what follows a trip, an unanswered approval, or many trips."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.errors import ConfigError
+
+
+class Chain(Struct, frozen=True, kw_only=True):
+    """After a trip, start a fresh run from a short brief.
+
+    `ceiling` covers all the runs of the chain together; left out, it is the first run's budgets times `max_runs`.
+    """
+
+    agent: str | None = None
+    """The name of the agent that takes over. Left out, the same one."""
+    max_runs: int = 3
+    ceiling: Budgets | None = None
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.max_runs <= 20:
+            raise ConfigError(f"Chain.max_runs counts the first run too, and must be 2 to 20; got {self.max_runs!r}")
+
+
+class Approvals(Struct, frozen=True, kw_only=True):
+    """How long a call waits for a person, and whether the run then goes on without it (`deny`) or ends (`stop`)."""
+
+    expire_after: float | None = 86_400
+    on_expiry: Literal["deny", "stop"] = "stop"
+
+    def __post_init__(self) -> None:
+        if self.on_expiry not in ("deny", "stop"):
+            raise ConfigError(f"Approvals.on_expiry must be 'deny' or 'stop'; got {self.on_expiry!r}")
+        if self.expire_after is not None and not self.expire_after > 0:
+            raise ConfigError(f"Approvals.expire_after must be seconds above zero, or None; got {self.expire_after!r}")
+
+
+class AgentBreaker(Struct, frozen=True, kw_only=True):
+    """Hold the agent's new runs back for `hold` seconds once `trips` runs have tripped `within` seconds."""
+
+    trips: int = 20
+    within: float = 300
+    hold: float = 600
+
+    def __post_init__(self) -> None:
+        if min(self.trips, self.within, self.hold) <= 0:
+            raise ConfigError(f"AgentBreaker's trips, within and hold must all be above zero; got {self!r}")
+
+
+OnTrip = Literal["finish", "hand_off", "chain", "fail"] | Chain

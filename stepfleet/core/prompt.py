@@ -1,0 +1,27 @@
+"""The part of a request that a run keeps from its first step to its last."""
+
+from collections.abc import Collection
+
+from msgspec import Raw, Struct, json
+
+
+class _Named(Struct):
+    name: str
+
+
+class Prompt(Struct, frozen=True, omit_defaults=True):
+    """Thinking signatures bind the system prompt and the tool definitions, so a deploy must not change a run's."""
+
+    system: str = ""
+    tools: tuple[Raw, ...] = ()
+    """Messages API tool definitions, each already JSON."""
+    output_schema: str = ""
+    """The JSON schema of a typed answer, as JSON text, or empty."""
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [json.decode(definition, type=_Named).name for definition in self.tools]
+
+    def narrowed(self, allowed: Collection[str]) -> "Prompt":
+        kept = tuple(raw for raw, name in zip(self.tools, self.tool_names, strict=True) if name in allowed)
+        return Prompt(self.system, kept, self.output_schema)

@@ -1,0 +1,93 @@
+"""A run as its producer sees it."""
+
+from copy import copy
+from typing import Any, Literal, TypeVar
+
+from msgspec import Struct, field, json
+from msgspec.structs import asdict
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.head import Head, Pending
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.thread import Thread
+from stepfleet.core.usage import Usage
+
+T = TypeVar("T")
+State = Literal["queued", "running", "waiting", "parked", "done"]
+"""`waiting` is for a time (a delay, a retry, a poll) and `parked` is for a person."""
+
+
+class Run(Struct, kw_only=True):
+    run_id: str
+    agent: str
+    state: State
+    stop_reason: StopReason | None = None
+    detail: str = ""
+    """Why it stopped, or what it waits for, in plain words."""
+    answer: str = ""
+    output: Any = None
+    """The validated answer of an agent with `output=`: that type in-process, and its JSON form from a client."""
+    usage: Usage = field(default_factory=Usage)
+    budgets: Budgets | None = None
+    pending: list[Pending] = []
+    tenant: str | None = None
+    metadata: dict[str, Any] = {}
+    submitted_at: float = 0.0
+    ended_at: float | None = None
+    first_run_id: str | None = None
+    """For a later run of a chain, the run that was submitted."""
+    next_run_id: str | None = None
+    failed_compensations: list[str] = []
+    evaluation_case: bool = False
+    thread: Thread | None = None
+    """Set by `stepfleet.run`. On a fleet, ask `client.thread`."""
+
+    @classmethod
+    def of(cls, head: Head, state: State) -> "Run":
+        stopped = state in ("parked", "done")
+        return cls(
+            run_id=head.run_id,
+            agent=head.agent,
+            state=state,
+            stop_reason=head.stop_reason if stopped else None,
+            detail=head.detail,
+            answer=head.answer if stopped else "",
+            output=head.output,
+            usage=copy(head.usage),
+            budgets=head.budgets,
+            pending=list(head.turn.pending) if head.turn and stopped else [],
+            tenant=head.tenant,
+            metadata=head.metadata,
+            submitted_at=head.submitted_at,
+            ended_at=head.ended_at,
+            first_run_id=head.link.first_run_id if head.link else None,
+            next_run_id=head.next_run_id,
+            failed_compensations=list(head.failed_compensations),
+            evaluation_case=head.evaluation_case,
+        )
+
+    @property
+    def id(self) -> str:
+        return self.run_id
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it has ended or needs a person."""
+        return self.state in ("parked", "done")
+
+    def output_as(self, kind: type[T]) -> T:
+        """The typed answer as `kind`, for a producer that has the type but not the agent."""
+        from stepfleet.core.typed import from_json
+
+        return from_json(self.answer, kind)
+
+    def to_json(self) -> str:
+        """Everything but the thread, with every usage figure spelt out."""
+        fields = asdict(self) | {"usage": asdict(self.usage)}
+        if self.thread is not None:
+            fields["output"] = self.thread.head.output
+        del fields["thread"]
+        return json.encode(fields).decode()
+
+    def __repr__(self) -> str:
+        return f"Run({self.run_id!r}, {self.state}, stop_reason={self.stop_reason}, answer={self.answer[:80]!r})"

@@ -1,0 +1,63 @@
+"""Why a run stopped."""
+
+from enum import StrEnum
+
+
+class StopReason(StrEnum):
+    FINISHED = "finished"
+    NEEDS_APPROVAL = "needs_approval"
+    STEP_BUDGET = "step_budget"
+    TOKEN_BUDGET = "token_budget"
+    COST_BUDGET = "cost_budget"
+    TIME_BUDGET = "time_budget"
+    SPEND_CAP = "spend_cap"
+    LOOP_DETECTED = "loop_detected"
+    REPEATED_ERROR = "repeated_error"
+    TOOL_ERRORS = "tool_errors"
+    REFUSED = "refused"
+    CONTEXT_OVERFLOW = "context_overflow"
+    MODEL_ERROR = "model_error"
+    CANCELLED = "cancelled"
+    CRASHED = "crashed"
+
+    # Each member also answers to its stored spelling: `StopReason.finished`.
+    finished = FINISHED
+    needs_approval = NEEDS_APPROVAL
+    step_budget = STEP_BUDGET
+    token_budget = TOKEN_BUDGET
+    cost_budget = COST_BUDGET
+    time_budget = TIME_BUDGET
+    spend_cap = SPEND_CAP
+    loop_detected = LOOP_DETECTED
+    repeated_error = REPEATED_ERROR
+    tool_errors = TOOL_ERRORS
+    refused = REFUSED
+    context_overflow = CONTEXT_OVERFLOW
+    model_error = MODEL_ERROR
+    cancelled = CANCELLED
+    crashed = CRASHED
+
+    @property
+    def is_success(self) -> bool:
+        return self is StopReason.FINISHED
+
+    @property
+    def is_budget(self) -> bool:
+        return self in _BUDGETS
+
+    @property
+    def is_trip(self) -> bool:
+        """Whether a guard gives this reason, by tripping the run's breaker."""
+        return self in _TRIPS
+
+
+_BUDGETS = frozenset(
+    {
+        StopReason.STEP_BUDGET,
+        StopReason.TOKEN_BUDGET,
+        StopReason.COST_BUDGET,
+        StopReason.TIME_BUDGET,
+        StopReason.SPEND_CAP,
+    }
+)
+_TRIPS = _BUDGETS | {StopReason.LOOP_DETECTED, StopReason.REPEATED_ERROR, StopReason.TOOL_ERRORS}

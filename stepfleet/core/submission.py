@@ -1,0 +1,121 @@
+"""What a producer asks for, checked before anything is stored."""
+
+import secrets
+from typing import Any, cast
+
+from msgspec import Struct, json
+
+from stepfleet.core import limits
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.errors import InvalidInput
+from stepfleet.core.head import FORMAT_VERSION, Head
+from stepfleet.core.messages import Content, user_message
+from stepfleet.core.names import check_id, check_name
+from stepfleet.core.thread import Thread
+from stepfleet.core.trace import Task
+
+
+class Submission(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """One run to submit. As JSON, it is also an inbox entry. Raises `InvalidInput` for what cannot be accepted."""
+
+    agent: str
+    task: str | list[dict[str, Any]]
+    run_id: str | None = None
+    budgets: Budgets | None = None
+    tenant: str | None = None
+    tools: list[str] | None = None
+    """Narrows the agent's tools to these names."""
+    metadata: dict[str, Any] | None = None
+    delay: float = 0
+    priority: int = 0
+    stream_text: bool = False
+    traceparent: str | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.agent, "the agent's name")
+        check_task(self.task)
+        if self.run_id is not None:
+            check_id(self.run_id, "run_id")
+        if self.tenant is not None:
+            check_id(self.tenant, "tenant")
+        if self.traceparent is not None:
+            check_id(self.traceparent, "traceparent")
+        if self.budgets is not None:
+            _expect(self.budgets, Budgets, "budgets", "a Budgets")
+        if self.tools is not None:
+            _expect(self.tools, list, "tools", "a list of tool names")
+            for name in self.tools:
+                check_id(name, "a name in tools")
+        if self.metadata is not None:
+            _expect(self.metadata, dict, "metadata", "a JSON object")
+            _check_json(self.metadata, "metadata", limits.MAX_METADATA_BYTES)
+        _expect(self.delay, (int, float), "delay", "a number of seconds")
+        if not 0 <= self.delay <= limits.MAX_DELAY_SECONDS:
+            raise InvalidInput(f"delay must be 0 to {limits.MAX_DELAY_SECONDS:,} seconds; got {self.delay!r}")
+        _expect(self.priority, int, "priority", "a whole number")
+        if abs(self.priority) > limits.MAX_PRIORITY:
+            raise InvalidInput(f"priority must be -{limits.MAX_PRIORITY} to {limits.MAX_PRIORITY}; got {self.priority}")
+
+    def new_thread(self, now: float) -> Thread:
+        head = Head(
+            FORMAT_VERSION,
+            run_id=self.run_id or secrets.token_hex(10),
+            agent=self.agent,
+            nonce=secrets.token_hex(6),
+            submitted_at=round(now, 3),
+            tenant=self.tenant,
+            metadata=self.metadata or {},
+            allowed_tools=self.tools,
+            stream_text=bool(self.stream_text),
+            traceparent=self.traceparent,
+            budgets=self.budgets,
+        )
+        thread = Thread(head)
+        thread.trace.append(Task(head.submitted_at, 0, thread.append(user_message(self.task))))
+        return thread
+
+
+def check_task(task: Content) -> None:
+    _expect(task, (str, list), "the task", "text or a list of content blocks")
+    if not task or (isinstance(task, str) and task.isspace()):
+        raise InvalidInput("the task is empty; give the agent something to do")
+    _check_json(task, "the task", limits.MAX_TASK_BYTES)
+    if not isinstance(task, str):
+        for number, block in enumerate(task, 1):
+            _expect(block, dict, f"block {number} of the task", "an object with a 'type'")
+            kind = block.get("type")
+            if not isinstance(kind, str) or kind in ("tool_use", "tool_result"):
+                raise InvalidInput(f"block {number} of the task needs a 'type' such as text, image or document")
+            if kind == "text" and not (isinstance(text := block.get("text"), str) and text.strip()):
+                raise InvalidInput(f"block {number} of the task is a text block with no 'text'")
+
+
+def too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(limits.MAX_NESTING + 1):
+        # By identity, so that a container that holds itself cannot multiply.
+        below: dict[int, object] = {}
+        for each in level:
+            if isinstance(each, dict):
+                below.update((id(item), item) for item in cast("dict[object, object]", each).values())
+            elif isinstance(each, list | tuple):
+                below.update((id(item), item) for item in cast("list[object]", each))
+        if not (level := list(below.values())):
+            return False
+    return True
+
+
+def _expect(value: object, kind: type | tuple[type, ...], what: str, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidInput(f"{what} must be {expected}; got {type(value).__name__}")
+
+
+def _check_json(value: object, what: str, max_bytes: int) -> None:
+    if too_deep(value):
+        raise InvalidInput(f"{what} is nested more than {limits.MAX_NESTING} levels deep; flatten it")
+    try:
+        size = len(json.encode(value))
+    except (TypeError, UnicodeEncodeError) as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+    if size > max_bytes:
+        raise InvalidInput(f"{what} is {size:,} bytes and the limit is {max_bytes:,}; pass a reference to the data")

@@ -1,0 +1,54 @@
+"""Text from users, models and tools, made safe to store and to show."""
+
+import os
+import re
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# C0 and C1 controls, line and paragraph separators, and the marks that reorder text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECRET = re.compile(
+    r"(?P<url>://[^/\s:@]{0,256}:)\S{1,512}(?=@)"
+    r"|(?P<field>\b(?:password=|Bearer ))[^\s&'\"]+"
+    r"|sk-ant-[\w-]+"
+)
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
+
+
+def storable(text: str) -> str:
+    """`text` with lone surrogates replaced: JSON cannot hold them, so the checkpoint would never be written."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def printable(text: str) -> str:
+    """`text` with control codes spelt out, apart from newline and tab."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, width: int = 300) -> str:
+    line = printable(" ".join(text[: width * 8].split()))
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def redact(text: str) -> str:
+    """`text` without URL passwords, API keys, or the values of this process's secret environment variables."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return _SECRET.sub(lambda found: f"{found['url'] or found['field'] or ''}***", text)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as text that is never empty and is safe to store."""
+    message = str(error)
+    return storable(redact(f"{type(error).__name__}: {message}" if message else type(error).__name__))
+
+
+def cut(text: str, max_bytes: int) -> str:
+    """`text` within `max_bytes` of UTF-8: its start and its end, around a marker that says how much is missing."""
+    if len(text) * 4 <= max_bytes or len(data := text.encode()) <= max_bytes:
+        return text
+    marker = "\n[truncated: {:,} of {:,} bytes cut]\n"
+    room = max(0, max_bytes - len(marker.format(len(data), len(data))))
+    start = room * 3 // 4
+    head, tail = data[:start], data[len(data) - (room - start) :]
+    return head.decode(errors="ignore") + marker.format(len(data) - room, len(data)) + tail.decode(errors="ignore")

@@ -1,0 +1,169 @@
+"""The trace: one entry for each thing that happened to a run. Events and metrics are both read off it.
+
+Redis holds an entry as `[kind, values...]`, so a new field goes last and has a default.
+"""
+
+from decimal import Decimal
+from typing import Any, get_args
+
+from msgspec import Struct, convert, json
+from msgspec.structs import astuple
+
+from stepfleet.core.money import ZERO
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.tool import ErrorCode
+
+
+class _Entry(Struct, tag_field="kind", gc=False):
+    at: float
+    """Seconds since the epoch, by Redis's clock on a fleet."""
+    step: int
+    """How many model turns the run had taken by then."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Task(_Entry, tag="task"):
+    message: int
+
+
+class ModelTurn(_Entry, tag="model"):
+    """One attempt. `ending` is the reply's, or `error` (not billed), `lost` (charged at its worst) or `not_sent`."""
+
+    ending: str
+    ok: bool = True
+    seconds: float = 0.0
+    message: int | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    usd: Decimal | None = ZERO
+    """`None` when the model has no price."""
+    wrap_up: bool = False
+    overrun: bool = False
+    """The bill passed the worst case that was allowed for."""
+    detail: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+
+class ToolRun(_Entry, tag="tool"):
+    """The result at `position` in `message`, for the call at the same position in the message before."""
+
+    tool: str
+    """Empty for a name that the agent does not have, so that a made-up name never becomes a label."""
+    message: int
+    position: int
+    seconds: float = 0.0
+    error: ErrorCode | None = None
+
+
+class LoopWarning(_Entry, tag="warning"):
+    detail: str
+
+
+class Wait(_Entry, tag="wait"):
+    cause: str
+    seconds: float
+
+
+class Takeover(_Entry, tag="takeover"):
+    """The attempt before this one did not commit. Text that it streamed is void."""
+
+    detail: str
+
+
+class TextDelta(_Entry, tag="text"):
+    text: str
+
+
+class ApprovalAsked(_Entry, tag="approval"):
+    id: str
+    tool: str
+    message: int
+    position: int
+    question: str
+    expires_at: float | None
+
+
+class Decided(_Entry, tag="decision"):
+    id: str
+    approved: bool
+    by: str
+    reason: str
+    expired: bool = False
+
+
+class Trip(_Entry, tag="trip"):
+    reason: StopReason
+    detail: str
+    tokens: int
+    usd: Decimal
+    looping: bool
+
+
+class Compensation(_Entry, tag="compensation"):
+    tool: str
+    message: int
+    position: int
+    ok: bool
+    detail: str
+
+
+class Parked(_Entry, tag="parked"):
+    reason: StopReason
+    detail: str
+
+
+class Resumed(_Entry, tag="resumed"):
+    pass
+
+
+class End(_Entry, tag="end"):
+    """The figures are for the task that ended: since the newest user message."""
+
+    reason: StopReason
+    detail: str
+    steps: int
+    tool_errors: int
+    looping: bool
+    message: int | None = None
+    """The message whose text is the answer, if there is one."""
+    answer: str = ""
+    """The answer, if no message holds it."""
+
+
+Entry = (
+    Task
+    | ModelTurn
+    | ToolRun
+    | LoopWarning
+    | Wait
+    | Takeover
+    | TextDelta
+    | ApprovalAsked
+    | Decided
+    | Trip
+    | Compensation
+    | Parked
+    | Resumed
+    | End
+)
+
+_KINDS: dict[type[Entry], str] = {kind: kind.__struct_config__.tag for kind in get_args(Entry)}
+_TYPES = {name: kind for kind, name in _KINDS.items()}
+
+
+def pack(entry: Entry) -> bytes:
+    return json.encode((_KINDS[type(entry)], *astuple(entry)))
+
+
+def unpack(record: bytes) -> Entry:
+    name, *values = json.decode(record, type=list[Any])
+    kind = _TYPES[name]
+    return convert(dict(zip(kind.__struct_fields__, values, strict=False)), kind)

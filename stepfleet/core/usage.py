@@ -1,0 +1,40 @@
+"""What a call and a run have used."""
+
+from decimal import Decimal
+
+from msgspec import Struct
+
+from stepfleet.core.money import ZERO
+
+
+class TokenCount(Struct, gc=False):
+    """One call's bill. The kinds do not overlap: `input` leaves out what was read from or written to the cache."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write_5m: int = 0
+    cache_write_1h: int = 0
+    web_searches: int = 0
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read + self.cache_write_5m + self.cache_write_1h
+
+
+class Usage(Struct, omit_defaults=True, gc=False):
+    """A run's totals. `tokens` and `usd` include the estimates for attempts whose reply was lost."""
+
+    steps: int = 0
+    tokens: int = 0
+    usd: Decimal = ZERO
+    seconds: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    estimated_tokens: int = 0
+    estimated_usd: Decimal = ZERO
+    unpriced_calls: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0

@@ -1,0 +1,1 @@
+"""Pure functions of a thread and a clock reading. Their state is in the checkpoint."""

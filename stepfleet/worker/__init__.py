@@ -1,0 +1,1 @@
+"""The step, and the loops that run it on a fleet."""
