@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec import MsgspecError, Raw, Struct, field, json
 
-from stepfleet.core import trace
 from stepfleet.core.errors import UnreadableCheckpoint
 from stepfleet.core.head import FORMAT_VERSION, Head, Pending, Spent, check_version
 from stepfleet.core.messages import assistant_message, text_of
 from stepfleet.core.prompt import Prompt
 from stepfleet.core.stop_reason import StopReason
 from stepfleet.core.tool import ToolResult
+from stepfleet.core.trace import Entry, unpack
 from stepfleet.core.usage import Usage
 
 
@@ -27,7 +27,7 @@ class _Document(Struct):
     head: Head
     prompt: Prompt | None
     messages: list[Raw]
-    trace: list[trace.Entry]
+    trace: list[Entry]
     results: dict[int, ToolResult]
 
 
@@ -38,7 +38,7 @@ class Thread(Struct, repr_omit_defaults=True):
     prompt: Prompt | None = None
     """`None` until the first step."""
     raw_messages: list[bytes] = []
-    trace: list[trace.Entry] = []
+    trace: list[Entry] = []
     results: dict[int, ToolResult] = {}
     """By position, the results that the open turn has so far."""
     message_bytes: int = 0
@@ -104,7 +104,7 @@ class Thread(Struct, repr_omit_defaults=True):
                     json.decode(record, type=_Message)
                     self.append(record)
                 else:
-                    self.trace.append(trace.unpack(record))
+                    self.trace.append(unpack(record))
 
     def approve(self, pending_id: str, *, by: str = "", reason: str = "") -> None:
         """Approve a call of an in-process run. Then pass this thread to `stepfleet.run` again."""
