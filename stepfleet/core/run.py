@@ -39,6 +39,8 @@ class Run(Struct, kw_only=True):
     next_run_id: str | None = None
     failed_compensations: list[str] = []
     evaluation_case: bool = False
+    looping: bool = False
+    """It had been warned of a loop, and had shown no progress since."""
     thread: Thread | None = None
     """Set by `stepfleet.run`. On a fleet, ask `client.thread`."""
 
@@ -64,6 +66,7 @@ class Run(Struct, kw_only=True):
             next_run_id=head.next_run_id,
             failed_compensations=list(head.failed_compensations),
             evaluation_case=head.evaluation_case,
+            looping=head.loops.looping,
         )
 
     @property

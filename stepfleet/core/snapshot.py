@@ -1,0 +1,92 @@
+"""The fleet at one moment, as Redis knows it. The metrics, `top` and `doctor` all read this."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class AgentSnapshot(Struct):
+    queued: int = 0
+    """New runs in the backlog."""
+    continuing: int = 0
+    """Steps in the stream that no worker has yet."""
+    running: int = 0
+    due: int = 0
+    """Delayed runs whose time has come."""
+    delayed: int = 0
+    """Runs that wait for a time still to come."""
+    approvals: int = 0
+    """Runs parked with a call that needs a decision."""
+    handed_off: int = 0
+    oldest_waiting_seconds: float = 0.0
+    """The age of the oldest of `queued`, `continuing` and `due`."""
+    oldest_approval_seconds: float = 0.0
+    next_expiry_seconds: float | None = None
+    """How long until the first waiting approval expires."""
+    workers: int = 0
+    held: Literal["", "paused", "breaker"] = ""
+    """Why new runs are held back: a person paused the agent or the fleet, or the agent's breaker is open."""
+    counters: dict[tuple[str, ...], int] = {}
+    """Totals that each write bumps in the same script, by name and labels. Only those above zero are present.
+
+    ("submitted",)  ("steps",)  ("takeovers",)  ("loop_warnings",)  ("polls",)  ("unpriced_calls",)  ("overruns",)
+    ("set_aside",)  ("compensation_failures",)  ("approvals_asked",)  ("approvals_expired",)
+    ("finished", stop reason)        each time a run ends; a hand-off or a wait for approval is not an end
+    ("run_steps", number)            ended runs by their steps: exact up to 32, then rounded up to a power of two
+    ("ended_looping", stop reason)   of `finished`: `loop_detected`, and budget stops while looping
+    ("ended_with_tool_errors",)      of `finished`: runs that had a tool error
+    ("recovered",)                   of those, the ones whose reason is `finished`
+    ("trips", reason)                each trip, whatever `on_trip` then does
+    ("trips_looping", reason)        of `trips`: `loop_detected`, and budget trips while looping
+    ("tokens", kind)                 input, output, cache_read, cache_write, estimated
+    ("nano_usd", kind)               billed, estimated; in billionths of a dollar
+    ("unpriced_tokens",)
+    ("model_calls", model, outcome)  ok, error, lost
+    ("tool_calls", tool)             the tool is "" for a name that the model made up
+    ("tool_errors", tool, code)      an `ErrorCode`; only those with `is_fault` count towards a run's tool errors
+    """
+
+    @property
+    def work(self) -> int:
+        """Waiting plus running: what to scale on."""
+        return self.queued + self.continuing + self.running + self.due
+
+
+class WorkerInfo(Struct):
+    name: str
+    agents: list[str]
+    models: list[str]
+    concurrency: int
+    busy: int
+    version: str
+    started_at: float
+    draining: bool = False
+
+
+class ModelBreaker(Struct):
+    """`half_open` means that one probe may go, or is under way. `account` needs a person: a bad key or no credit."""
+
+    state: Literal["closed", "half_open", "open"] = "closed"
+    cause: Literal["", "outage", "rate_limit", "account"] = ""
+    detail: str = ""
+    open_seconds: float = 0.0
+    retry_in: float = 0.0
+
+
+class ServerMemory(Struct):
+    used_bytes: int
+    max_bytes: int
+    """0 when the server has no limit."""
+
+
+class FleetSnapshot(Struct):
+    at: float
+    agents: dict[str, AgentSnapshot]
+    """Every agent that was ever submitted to or served."""
+    workers: list[WorkerInfo]
+    models: dict[str, ModelBreaker]
+    """Every model of a live worker, and every model whose breaker is not closed."""
+    memory: dict[str, ServerMemory]
+    """By primary's address. Empty when this user may not run INFO."""
+    inbox: int = 0
+    inbox_rejected: int = 0
