@@ -1,0 +1,48 @@
+"""What you test agents with: real servers, real worker processes, and a stand-in for the Messages API.
+
+For the pytest fixtures, put `pytest_plugins = ["stepfleet.testing.fixtures"]` in your top-level conftest.py.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepfleet.testing.install import conda_program
+    from stepfleet.testing.proxy import FaultProxy
+    from stepfleet.testing.server import LocalServer
+    from stepfleet.testing.stand_in import StandIn
+    from stepfleet.testing.topologies import LocalCluster, LocalSentinel
+    from stepfleet.testing.waiting import eventually, wait_until
+    from stepfleet.testing.workers import WorkerProcess
+
+# Imported on first use, so that starting a server does not load the stand-in's web stack.
+_LAZY = {
+    "FaultProxy": "proxy",
+    "LocalCluster": "topologies",
+    "LocalSentinel": "topologies",
+    "LocalServer": "server",
+    "StandIn": "stand_in",
+    "WorkerProcess": "workers",
+    "conda_program": "install",
+    "eventually": "waiting",
+    "wait_until": "waiting",
+}
+
+__all__ = [
+    "FaultProxy",
+    "LocalCluster",
+    "LocalSentinel",
+    "LocalServer",
+    "StandIn",
+    "WorkerProcess",
+    "conda_program",
+    "eventually",
+    "wait_until",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
