@@ -1,0 +1,194 @@
+"""What a function's signature and docstring say about it as a tool."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Annotated, Any, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints
+
+from msgspec import json, to_builtins
+
+from stepfleet.core.errors import ConfigError
+from stepfleet.core.text import one_line
+from stepfleet.core.tool import CallContext
+from stepfleet.core.typed import decoder_of, native, schema_of
+
+Function = Callable[..., Any]
+
+
+class Signature:
+    """The parameters that a model may fill: not the `CallContext`, and not what a partial has bound."""
+
+    def __init__(self, function: Function) -> None:
+        if not callable(function):
+            raise ConfigError(f"expected a function, got {function!r:.80}; to set a name, write @tool(name=...)")
+        self._bound: set[str] = set()
+        inner: Any = function
+        while isinstance(inner, partial):
+            self._bound.update(inner.keywords)
+            inner = cast("Any", inner).func
+        self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        self._doc = inspect.getdoc(inner) or ""
+        if not inspect.isroutine(inner) and not inspect.isclass(inner) and not hasattr(inner, "__wrapped__"):
+            inner = inner.__call__
+            self._doc = self._doc or inspect.cleandoc(inner.__doc__ or "")
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigError("a generator cannot be a tool; return a list")
+        self.blocking = not inspect.iscoroutinefunction(inner)
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:
+            raise ConfigError("its signature cannot be read; wrap it in a function of your own") from None
+        self._globals: dict[str, Any] = getattr(inspect.unwrap(inner), "__globals__", {})
+        self._locals = _enclosing_names(inspect.unwrap(inner))
+        self._parameters = {name: each for name, each in self._signature.parameters.items() if name not in self._bound}
+        self.context_parameter = next((name for name, each in self._parameters.items() if self._is_context(each)), None)
+        if self.context_parameter:
+            del self._parameters[self.context_parameter]
+
+    def check_takes(self, names: list[str], what: str) -> None:
+        """Raises `ConfigError` unless the function can be called with exactly these keywords."""
+        if self.context_parameter in names:
+            raise ConfigError(f"{self.context_parameter} is both an argument and the CallContext; rename the latter")
+        try:
+            self._signature.bind(**dict.fromkeys([*names, *filter(None, [self.context_parameter])]))
+        except TypeError as error:
+            raise ConfigError(f"{what} must take the arguments ({', '.join(names)}) by keyword: {error}") from None
+
+    def read(self) -> tuple[str, dict[str, Any], Callable[[Any], dict[str, Any]]]:
+        """The description, the schema of the arguments, and the function that checks arguments against it."""
+        description, notes = _read_docstring(self._doc)
+        fields: dict[str, Any] = {}
+        defaults: dict[str, Any] = {}
+        takes_more = False
+        for name, parameter in self._parameters.items():
+            _check_parameter(parameter)
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                takes_more = True
+                continue
+            try:
+                hint = self._resolve(parameter.annotation)
+                _resolve_local_classes(hint, self._locals, set())
+                schema_of(hint)
+            except ConfigError as error:
+                raise ConfigError(f"parameter {name}: {error}") from error
+            except Exception as error:
+                raise ConfigError(
+                    f"parameter {name}: {one_line(str(error))}; its type must exist when the tool is defined"
+                ) from error
+            if get_origin(hint) is Annotated:
+                notes.update({name: note for note in get_args(hint)[1:] if isinstance(note, str)})
+            fields[name] = native(hint)
+            if parameter.default is not Parameter.empty:
+                fields[name], defaults[name] = cast("Any", NotRequired)[fields[name]], parameter.default
+
+        arguments_type = cast("Any", TypedDict)("_Arguments", fields)
+        schema = schema_of(arguments_type)
+        del schema["title"]
+        schema["properties"] = {name: schema["properties"][name] for name in fields}
+        schema["required"] = [name for name in fields if name not in defaults]
+        schema["additionalProperties"] = takes_more
+        for name, each in schema["properties"].items():
+            if name in notes:
+                each["description"] = notes[name]
+            if name in defaults:
+                with suppress(TypeError, ValueError):  # A sentinel has no JSON form, and the model needs none.
+                    each["default"] = json.decode(json.encode(to_builtins(defaults[name], order="deterministic")))
+        hidden = {*self._bound, self.context_parameter}
+        return description, schema, _parser(arguments_type, defaults, hidden if takes_more else None)
+
+    def _resolve(self, annotation: Any) -> Any:
+        # One at a time: the return type may well be imported only under TYPE_CHECKING.
+        if annotation is Parameter.empty:
+            return Any
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        return get_type_hints(holder, self._globals, self._locals, include_extras=True)["it"]
+
+    def _is_context(self, parameter: Parameter) -> bool:
+        try:
+            hint = self._resolve(parameter.annotation)
+        except Exception:
+            return str(parameter.annotation).removesuffix(" | None").rpartition(".")[2] == "CallContext"
+        return hint in (CallContext, CallContext | None)
+
+
+def as_object(arguments: Any) -> dict[str, Any]:
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments must be a JSON object")
+    return cast("dict[str, Any]", arguments)
+
+
+def _parser(
+    arguments_type: Any, defaults: Mapping[str, Any], hidden: set[str | None] | None
+) -> Callable[[Any], dict[str, Any]]:
+    """`hidden` is given for a function with `**kwargs`: it takes any further argument but those."""
+    decode = decoder_of(arguments_type)
+    known = frozenset(arguments_type.__annotations__)
+
+    def parse(arguments: Any) -> dict[str, Any]:
+        more: dict[str, Any] = {}
+        if not known.issuperset(as_object(arguments)):
+            more = {name: each for name, each in arguments.items() if name not in known}
+            if unknown := [f"`{name}`" for name in more if hidden is None or name in hidden]:
+                raise ValueError(f"unknown argument {', '.join(unknown)}")
+            more = json.decode(json.encode(more))
+        # Through JSON, so the function gets a copy: the run's record of the call is not its to change.
+        return {**defaults, **decode(json.encode(arguments)), **more}
+
+    return parse
+
+
+def _check_parameter(parameter: Parameter) -> None:
+    if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.POSITIONAL_ONLY):
+        raise ConfigError(f"parameter {parameter.name} is positional only, but a model passes arguments by name")
+    if parameter.name in ("self", "cls") and parameter.annotation is Parameter.empty:
+        raise ConfigError("a method needs its object; write tool(instance.method), not @tool in the class")
+    if type(parameter.default).__name__ == "FieldInfo":
+        raise ConfigError(f"parameter {parameter.name}: write Annotated[type, Field(...)], not Field(...) as a default")
+
+
+def _enclosing_names(function: Any) -> dict[str, Any]:
+    """The local names around a definition. A postponed annotation can use them, but the function does not keep them."""
+    names: dict[str, Any] = {}
+    qualified: str = getattr(function, "__qualname__", "")
+    if (owner := getattr(function, "__self__", None)) is not None:
+        names.update({name: each for name, each in vars(type(owner)).items() if inspect.isclass(each)})
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if qualified.startswith(f"{frame.f_code.co_qualname}.") and frame.f_globals is function.__globals__:
+            names = {**frame.f_locals, **names}
+    return names
+
+
+def _resolve_local_classes(hint: Any, names: dict[str, Any], seen: set[type]) -> None:
+    """Evaluates the postponed annotations of classes defined in a function: msgspec looks only in their module."""
+    parts = list(get_args(hint))
+    is_local = isinstance(hint, type) and "<locals>" in hint.__qualname__
+    if is_local and hint not in seen and not hasattr(hint, "__pydantic_validator__"):
+        seen.add(hint)
+        hints = get_type_hints(hint, vars(sys.modules[hint.__module__]), {**vars(hint), **names}, include_extras=True)
+        if own := inspect.get_annotations(hint):
+            hint.__annotations__ = {name: hints[name] for name in own}
+        parts += [*hints.values(), *hint.__bases__]
+    for part in parts:
+        _resolve_local_classes(part, names, seen)
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description, and a note for each parameter."""
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    doc = docstring_parser.parse(text)
+    notes = {each.arg_name: " ".join(each.description.split()) for each in doc.params if each.description}
+    if not notes:
+        return text, {}
+    parts = [(doc.description or "").strip()]
+    for section in doc.meta:
+        if section not in doc.params and section.description:
+            parts.append(f"{section.args[0].capitalize()}: {section.description}")
+    return "\n\n".join(filter(None, parts)), notes
