@@ -1,13 +1,59 @@
 """The loop detector's dials, and what it keeps in the checkpoint."""
 
+from math import isfinite
+
 from msgspec import Struct
+
+from stepfleet.core.errors import ConfigError
+
+MAX_COUNT = 65_535
+"""Repeats are stored in two bytes."""
 
 
 class LoopDetector(Struct, frozen=True):
+    """Warn the model at the `warn_at`th fruitless use of one call, and stop the run at the `stop_at`th.
+
+    `None` switches either off.
+    """
+
     warn_at: int | None = 2
     stop_at: int | None = 3
+    plain: bool = False
+    """Count identical calls, whatever they return and whatever happens between them."""
+    poll_delay: float = 0.1
+    """Seconds between the first two polls. Each wait after that is 1.3 times as long."""
+    max_poll_delay: float = 30
+
+    def __post_init__(self) -> None:
+        for name in ("warn_at", "stop_at"):
+            count = getattr(self, name)
+            if count is not None and (type(count) is not int or not 2 <= count <= MAX_COUNT):
+                raise ConfigError(
+                    f"LoopDetector.{name} counts the first call too, so it must be a whole number "
+                    f"from 2 to {MAX_COUNT:,}, or None for never; got {count!r}"
+                )
+        if self.warn_at and self.stop_at and self.warn_at > self.stop_at:
+            raise ConfigError(
+                f"LoopDetector.warn_at ({self.warn_at}) is past stop_at ({self.stop_at}), so no warning would be "
+                "given; raise stop_at, or set warn_at=None"
+            )
+        if type(self.plain) is not bool:
+            raise ConfigError(f"LoopDetector.plain must be True or False; got {self.plain!r}")
+        for name in ("poll_delay", "max_poll_delay"):
+            seconds = getattr(self, name)
+            if type(seconds) not in (int, float) or not isfinite(seconds) or seconds < 0:
+                raise ConfigError(f"LoopDetector.{name} must be seconds, zero or more; got {seconds!r}")
 
 
-class LoopState(Struct, omit_defaults=True):
+class LoopState(Struct, omit_defaults=True, gc=False):
+    """Bounded, however long the run. A turn here is one that called a tool other than a polling one."""
+
     looping: bool = False
-    """The run was warned and has shown no progress since. A budget stop then counts as a loop."""
+    """The run was warned, or would have been, and has shown no progress since. A budget stop then counts as a loop."""
+    turn: int = 0
+    new_at: int = 0
+    """The last turn that had a call or a result not seen before."""
+    reworded: int = 0
+    """How many turns running have made only new calls, and got only known results."""
+    seen: bytes = b""
+    """Fixed-size records of recent calls, the least recently made first. `guards.loops` has the layout."""

@@ -1,0 +1,192 @@
+"""Loop detection: warn, then stop.
+
+A *repeat* is a call that was made in an earlier turn and got the same result. Any other call is *new*. A repeat
+counts against the run in two ways:
+
+- Stuck: nothing new has happened since the call was last made. Anything new starts this count again.
+- Circling: the run keeps coming back to the call, although other things happen between. A re-check, which closely
+  or regularly follows something new, is exempt: that is how edit-then-build looks.
+"""
+
+import struct
+from collections.abc import Container, Sequence
+from hashlib import blake2b
+from zlib import crc32
+
+from msgspec import Struct, json
+
+from stepfleet.core.loops import MAX_COUNT, LoopDetector, LoopState
+from stepfleet.core.text import one_line
+from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
+
+WINDOW = 24
+"""How many distinct calls are remembered."""
+_RECHECK_TURNS = 3
+_FREE_USES = 3
+"""Check, fix, check, other fix, check is ordinary work, so circling starts after it."""
+_FIRST_REWORDING_WARNING = 4
+_ACKNOWLEDGEMENT_CHARS = 100
+_POLL_GROWTH = 1.3
+
+# A record is a key (checksums of the result and of the call), then the fields of `_Counts`.
+_KEY = struct.Struct("<II")
+_COUNTS = struct.Struct("<HHHBB")
+_RESULT_BYTES = 4
+_RECORD_BYTES = _KEY.size + _COUNTS.size
+_TURN_WRAP = 1 << 16
+
+# The fleet kept these calls from an answer, so making one again is no repeat.
+_UNANSWERED = frozenset({ErrorCode.OUTCOME_UNKNOWN, ErrorCode.NOT_STARTED, ErrorCode.CANCELLED})
+
+
+class Verdict(Struct):
+    warnings: dict[int, str] = {}
+    """By position: text to append inside that call's result. Empty when the run is stopped."""
+    stop: str | None = None
+    """Why the run must stop, in plain words."""
+
+
+class _Counts(Struct, gc=False):
+    turn: int
+    stuck: int = 1
+    circling: int = 1
+    uses: int = 1
+    gap: int = 0
+    """Turns between its last two uses."""
+
+
+def signature(call: ToolCall) -> str:
+    """The same for two calls exactly when they name one tool with equal arguments, in whatever order."""
+    return blake2b(_canonical(call), digest_size=16).hexdigest()
+
+
+def poll_delay(detector: LoopDetector, polls: int) -> float:
+    """Seconds to wait after the `polls`th poll in a row."""
+    if polls < 1:
+        return 0.0
+    return min(detector.poll_delay * _POLL_GROWTH ** min(polls - 1, 200), detector.max_poll_delay)  # 200: no overflow
+
+
+def observe(
+    detector: LoopDetector,
+    state: LoopState,
+    calls: Sequence[ToolCall],
+    results: Sequence[ToolResult],
+    polling: Container[str],
+) -> Verdict:
+    """Judge one turn and bring `state` up to date. `results` must not hold warnings yet."""
+    verdict = Verdict()
+    keys = _keys(calls, results, polling, detector.plain)
+    if not keys:
+        return verdict
+    state.turn += 1
+    new = [key for key in keys if _find(state.seen, key) < 0]
+    if new:
+        state.new_at = state.turn
+    if not detector.plain and len(new) == len(keys) and all(_find(state.seen, key[:_RESULT_BYTES]) >= 0 for key in new):
+        position = keys[new[-1]]
+        _note_rewording(detector, state, verdict, position, results[position])
+    else:
+        state.reworded = 0
+        state.looping = state.looping and not new
+
+    for key, position in keys.items():
+        count, how = _record(state, key, detector.plain)
+        if count >= (detector.warn_at or 2):
+            state.looping = True
+            what = f"{one_line(calls[position].name, 64)} was called {how}"
+            if detector.stop_at and count >= detector.stop_at:
+                verdict.stop = verdict.stop or what
+            elif detector.warn_at:
+                verdict.warnings[position] = _repeat_warning(detector, what)
+    # Only now, so that a turn's first calls cannot push out the records of its last ones.
+    state.seen = state.seen[-WINDOW * _RECORD_BYTES :]
+    if verdict.stop:
+        verdict.warnings.clear()
+    return verdict
+
+
+def _keys(
+    calls: Sequence[ToolCall], results: Sequence[ToolResult], polling: Container[str], plain: bool
+) -> dict[bytes, int]:
+    """Each distinct call's key, and its last position.
+
+    Identical calls in one turn are one use: the model had seen none of their results, nor any warning.
+    """
+    keys: dict[bytes, int] = {}
+    for position, (call, result) in enumerate(zip(calls, results, strict=True)):
+        if call.name not in polling and result.error not in _UNANSWERED:
+            outcome = 0 if plain else crc32(result.content.encode(), crc32(call.name.encode()))
+            keys[_KEY.pack(outcome, crc32(_canonical(call)))] = position
+    if len(keys) > WINDOW // 2:
+        # So wide a turn would empty the window, and then could be repeated unseen. It is remembered as one call.
+        return {blake2b(b"".join(sorted(keys)), digest_size=_KEY.size).digest(): max(keys.values())}
+    return keys
+
+
+def _record(state: LoopState, key: bytes, plain: bool) -> tuple[int, str]:
+    """Note one use of a call. Returns the count to hold against the dials and, for a repeat, what was counted."""
+    seen, now = state.seen, state.turn % _TURN_WRAP
+    at = _find(seen, key)
+    if at < 0:
+        state.seen = seen + key + _COUNTS.pack(now, 1, 1, 1, 0)
+        return 1, ""
+    last = _Counts(*_COUNTS.unpack_from(seen, at + _KEY.size))
+    gap = (now - last.turn) % _TURN_WRAP
+    progressed = not plain and state.turn - state.new_at < gap
+    is_recheck = progressed and (gap <= _RECHECK_TURNS or gap == last.gap or state.new_at == state.turn)
+    is_circling = not plain and not is_recheck and last.uses >= _FREE_USES
+    stuck = 1 if progressed else min(last.stuck + 1, MAX_COUNT)
+    circling = min(last.circling + is_circling, MAX_COUNT)
+    uses = min(last.uses + 1, 255)
+    counts = _COUNTS.pack(now, stuck, circling, uses, min(gap, 255))
+    state.seen = seen[:at] + seen[at + _RECORD_BYTES :] + key + counts
+    if plain:
+        return stuck, f"{stuck} times with the same arguments"
+    if is_circling and circling > stuck:
+        return circling, f"{uses} times in all with the same arguments and the same result"
+    return stuck, f"{stuck} times with the same arguments and the same result, and nothing new happened between"
+
+
+def _find(seen: bytes, prefix: bytes) -> int:
+    """The offset of the first record that starts with `prefix`, or -1."""
+    at = seen.find(prefix)
+    while at > 0 and at % _RECORD_BYTES:
+        at = seen.find(prefix, at + 1)
+    return at
+
+
+def _note_rewording(
+    detector: LoopDetector, state: LoopState, verdict: Verdict, position: int, result: ToolResult
+) -> None:
+    """Never a stop: a row of different writes that each return "ok" looks the same."""
+    state.reworded += 1
+    tries = state.reworded + 1
+    could_be_acknowledgement = result.error is None and len(result.content) <= _ACKNOWLEDGEMENT_CHARS
+    state.looping = not could_be_acknowledgement and (state.looping or tries >= _FIRST_REWORDING_WARNING)
+    if detector.warn_at and tries >= max(_FIRST_REWORDING_WARNING, detector.warn_at) and tries.bit_count() == 1:
+        verdict.warnings[position] = (
+            f"Loop warning: {tries} calls with different arguments have brought the same result. If you are looking "
+            "for something, rewording is not finding it: try another way, or answer with what you have. "
+            "If this result is what you expected, carry on."
+        )
+
+
+def _repeat_warning(detector: LoopDetector, what: str) -> str:
+    outcome = " If you keep repeating it, the run will be stopped." if detector.stop_at else ""
+    return f"Loop warning: {what}. Use the result you have, try something different, or give your answer.{outcome}"
+
+
+def _whole_if_possible(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_encode_sorted = json.Encoder(order="sorted").encode
+_decode_whole = json.Decoder(float_hook=_whole_if_possible).decode
+
+
+def _canonical(call: ToolCall) -> bytes:
+    data = _encode_sorted((call.name, call.arguments))
+    # A refund of 10.0 is the refund of 10.
+    return _encode_sorted(_decode_whole(data)) if b".0" in data else data
