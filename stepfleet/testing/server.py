@@ -60,7 +60,7 @@ class LocalServer:
             raise ConfigError(f'appendonly={appendonly!r} is unknown: use False, "always" or "everysec"')
         self.program = server_program()
         self.password = password
-        self.appendonly = appendonly
+        self.appendonly: AppendOnly = appendonly
         self.tls = tls
         self.port = port or free_port()
         self._port_is_settled = bool(port)
