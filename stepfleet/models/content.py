@@ -1,4 +1,121 @@
-"""Assistant content, made fit to store and to send back."""
+"""Assistant content, made fit to store and to send back.
 
-NO_CONTENT = b'[{"type":"text","text":"(no reply)"}]'
+A saved message is sent again with every later request, so one block that the API refuses would end the thread.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import DecodeError, Raw, Struct, json
+
+from stepfleet.core.limits import MAX_NESTING
+from stepfleet.core.model import Ending
+from stepfleet.core.tool import ToolCall
+
+_PLACEHOLDER = b'{"type":"text","text":"(no reply)"}'
+NO_CONTENT = b"[%b]" % _PLACEHOLDER
 """Stands for a reply that had nothing in it: the API refuses a history that holds an empty message."""
+
+# Arguments pruned here are still deeper than MAX_NESTING, so the call is refused and never runs on part of them.
+_DEEPEST = MAX_NESTING + 8
+_STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])', re.DOTALL)
+_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
+_ID = re.compile(r"[A-Za-z0-9_-]+")
+_THINKING = ("thinking", "redacted_thinking")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+
+
+class _Block(Struct):
+    type: str
+    text: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    tool_use_id: str | None = None
+    name: str | None = None
+    input: Raw = Raw()
+
+
+_decode_block = json.Decoder(_Block).decode
+
+
+class Content(Struct):
+    encoded: bytes
+    text: str
+    calls: list[ToolCall]
+    garbled: bool
+    """Whether some call's arguments could not be read."""
+
+
+def decodable(document: bytes) -> bytes:
+    """JSON with its lone surrogates replaced and anything absurdly nested pruned. Otherwise the same bytes."""
+    if b"\\ud" in document or b"\\uD" in document:
+        document = _ESCAPE.sub(lambda found: b"\\ufffd" if found[1] else found[0], document)
+    if document.count(b"[") + document.count(b"{") <= _DEEPEST:
+        return document
+    kept: list[bytes] = []
+    depth = start = 0
+    for found in _STRUCTURE.finditer(document):
+        if found[1]:
+            depth += 1
+            if depth == _DEEPEST + 1:
+                kept.append(document[start : found.start()])
+        elif found[2]:
+            depth -= 1
+            if depth == _DEEPEST:
+                start = found.end()
+    return b"null".join([*kept, document[start:] if depth <= _DEEPEST else b""])
+
+
+def fit_content(raw_blocks: Sequence[Raw], ending: Ending, sent: bytes) -> Content:
+    """The blocks that may go back, byte for byte where nothing is wrong with them. `sent` is the request's body."""
+    blocks = [_decode_block(raw) for raw in raw_blocks]
+    answered = {block.tool_use_id for block in blocks}
+    kept: list[bytes] = []
+    texts: list[str] = []
+    calls: dict[str, ToolCall] = {}
+    garbled = False
+    last = "thinking"
+    for raw, block in zip(raw_blocks, blocks, strict=True):
+        encoded = bytes(raw)
+        if block.type == "text":
+            texts.append(block.text or "")
+            if not texts[-1].strip():
+                continue
+        elif block.type == "thinking" and not block.signature:
+            continue
+        elif block.type in _SERVER_CALLS and block.id not in answered and ending not in ("pause", "tools"):
+            continue  # Nothing will ever answer it.
+        elif block.type == "tool_use":
+            if ending not in ("tools", "cut_off"):
+                continue  # It will get no result.
+            arguments, intact = _arguments(block.input)
+            garbled |= arguments is None
+            call = ToolCall(block.name or "unnamed", arguments or {}, _unique_id(block.id or "", calls, sent))
+            calls[call.id] = call
+            if not intact or call.id != block.id or call.name != block.name:
+                fields = json.decode(raw, type=dict[str, Raw])
+                encoded = json.encode(fields | {"id": call.id, "name": call.name, "input": call.arguments})
+        kept.append(encoded)
+        last = block.type
+    if not kept or (last in _THINKING and ending != "pause"):
+        kept.append(_PLACEHOLDER)  # A finished message may not end in thinking either.
+    return Content(b"[%b]" % b",".join(kept), "".join(texts), list(calls.values()), garbled)
+
+
+def _arguments(raw: Raw) -> tuple[Any, bool]:
+    """A call's arguments as an object (`None` if unreadable), and whether they came as one."""
+    try:
+        arguments = json.decode(raw)
+    except DecodeError:
+        return None, False
+    return (arguments, True) if type(arguments) is dict else ({"not_an_object": arguments}, False)  # pyright: ignore[reportUnknownVariableType]
+
+
+def _unique_id(given: str, calls: dict[str, ToolCall], sent: bytes) -> str:
+    stem = candidate = given if _ID.fullmatch(given) else "toolu"
+    suffix = len(sent) + len(calls)  # Grows with the history, so the first try is nearly always free.
+    while candidate in calls or b'"%b"' % candidate.encode() in sent:
+        candidate = f"{stem}_{suffix}"
+        suffix += 1
+    return candidate

@@ -1,0 +1,95 @@
+"""A stream of events, put back together as the response that a plain call would have brought."""
+
+import json
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from stepfleet.core.model import ModelError, TextSink
+from stepfleet.core.text import storable
+from stepfleet.models.content import decodable
+from stepfleet.models.reply import unreadable
+
+_PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_MALFORMED = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+
+
+async def gather_stream(events: AsyncIterator[Any], on_text: TextSink | None) -> bytes:
+    message = _Message()
+    try:
+        async for event in events:
+            try:
+                text = message.add(event)
+            except _MALFORMED as error:
+                raise unreadable(error) from None
+            if text and on_text is not None:
+                await on_text(text)
+    except ModelError:
+        if not message.complete:  # A reply that arrived whole is paid for, whatever the connection does next.
+            raise
+    if not message.complete:
+        raise ModelError("the provider's stream ended before the reply did", kind="passing", lost=True)
+    try:
+        return message.encode()
+    except _MALFORMED as error:
+        raise unreadable(error) from None
+
+
+class _Message:
+    def __init__(self) -> None:
+        self.complete = False
+        self._fields: dict[str, Any] = {}
+        self._blocks: dict[int, dict[str, Any]] = {}
+        self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+
+    def add(self, event: dict[str, Any]) -> str:
+        """Take in one event, and return the answer text in it."""
+        match event["type"]:
+            case "message_start":
+                self._fields = event["message"]
+            case "content_block_start":
+                self._blocks[event["index"]] = event["content_block"]
+                return storable(event["content_block"].get("text") or "")
+            case "content_block_delta":
+                return self._add_delta(event["index"], event["delta"])
+            case "content_block_stop" if event.get("incomplete"):
+                del self._blocks[event["index"]]  # The API does not take such a block back.
+            case "message_delta":
+                self._fields |= event["delta"]
+                self._fields["usage"] |= {name: value for name, value in event["usage"].items() if value is not None}
+            case "message_stop":
+                self.complete = True
+            case _:
+                pass
+        return ""
+
+    def _add_delta(self, index: int, delta: dict[str, Any]) -> str:
+        block, kind = self._blocks[index], delta.pop("type")
+        if name := _PIECES.get(kind):
+            self._pieces[index, name].append(delta[name])
+        elif kind == "citations_delta":
+            block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+        elif kind in ("signature_delta", "compaction_delta"):
+            block |= delta
+        return storable(delta["text"]) if kind == "text_delta" else ""
+
+    def encode(self) -> bytes:
+        for (index, name), pieces in self._pieces.items():
+            if (block := self._blocks.get(index)) is None or not (joined := "".join(pieces)):
+                continue
+            if name != "partial_json":
+                block[name] = (block.get(name) or "") + joined
+                continue
+            try:
+                block["input"] = msgspec.json.decode(decodable(_utf8(joined)))
+            except msgspec.DecodeError:
+                block.pop("input", None)  # Marks the call as garbled, which `{}` would hide.
+        message = self._fields | {"content": list(self._blocks.values())}
+        return _utf8(json.dumps(message, ensure_ascii=False, separators=(",", ":")))
+
+
+def _utf8(text: str) -> bytes:
+    """Joins a surrogate pair that two events split between them, and replaces a lone surrogate."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()

@@ -1,0 +1,89 @@
+"""What a stand-in's script sees, and what it may return."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, field, json
+
+from stepfleet.core.tool import ToolCall
+from stepfleet.models.scripted import Turn
+
+
+class StandInTurn(Turn):
+    """`step` counts assistant messages, and `task` is the newest user message that holds no tool results."""
+
+    __slots__ = ("_body",)
+
+    def __init__(self, messages: Sequence[bytes], step: int, task_at: int, wrap_up: bool, body: bytes) -> None:
+        super().__init__(messages, step, task_at, wrap_up)
+        self._body = body
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return json.decode(self._body)
+
+
+class FullReply(Struct, frozen=True):
+    """Text, calls or content blocks in any order. `usage` replaces fields of the reply's usage, on the bill too."""
+
+    blocks: Sequence[str | ToolCall | Mapping[str, Any]]
+    stop_reason: str | None = "auto"
+    """`auto` is `tool_use` if there are calls, and `end_turn` if not."""
+    usage: Mapping[str, Any] = field(default_factory=dict[str, Any])
+    stop_details: Mapping[str, Any] | None = None
+
+
+Said = str | ToolCall | Sequence[ToolCall] | FullReply
+
+
+class HttpError(Struct, frozen=True):
+    """A refusal by status, which is not billed. `type` defaults to the one that the API gives with that status."""
+
+    status: int
+    type: str = ""
+    message: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict[str, str])
+    error_code: str | None = None
+
+
+class Lost(Struct, frozen=True, kw_only=True):
+    """A fault in which `reply` is billed and does not arrive whole."""
+
+    reply: Said = "This reply was billed and never arrived."
+
+
+class Hang(Lost, frozen=True):
+    """Never answer."""
+
+
+class Drop(Lost, frozen=True):
+    """Cut the connection: a stream in its middle, a plain call before any response."""
+
+
+class Truncate(Lost, frozen=True):
+    """End the response cleanly, halfway through."""
+
+
+class StreamError(Lost, frozen=True):
+    """Send an error event in the middle of a stream. A plain call gets the error as the body of a 200."""
+
+    type: str = "overloaded_error"
+
+
+class RawBody(Lost, frozen=True):
+    """Answer 200 with these bytes. By default they are a proxy's HTML page."""
+
+    body: bytes = b"<html><body><h1>Sign in to continue</h1></body></html>"
+    content_type: str = "text/html"
+
+
+Fault = HttpError | Hang | Drop | Truncate | StreamError | RawBody
+Script = Callable[[StandInTurn], Said | Fault | Awaitable[Said | Fault]]
+
+
+class Rejection(Exception):
+    """A request that the API would refuse."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
