@@ -2,7 +2,7 @@
 
 import argparse
 import timeit
-from math import comb
+from math import exp, lgamma, log
 
 from msgspec import Struct, json
 
@@ -46,9 +46,15 @@ def upper_bound(hits: int, trials: int) -> float:
     low, high = hits / trials, 1.0
     while high - low > 1e-7:
         rate = (low + high) / 2
-        chance = sum(comb(trials, k) * rate**k * (1 - rate) ** (trials - k) for k in range(hits + 1))
+        chance = sum(binomial(k, trials, rate) for k in range(hits + 1))
         low, high = (rate, high) if chance > 0.05 else (low, rate)
     return high
+
+
+def binomial(hits: int, trials: int, rate: float) -> float:
+    misses = trials - hits
+    ways = lgamma(trials + 1) - lgamma(hits + 1) - lgamma(misses + 1)  # In logarithms: it overflows a float.
+    return exp(ways + hits * log(rate) + misses * log(1 - rate))
 
 
 def score(outcomes: list[Outcome]) -> dict[str, str]:

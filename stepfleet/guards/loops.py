@@ -4,8 +4,8 @@ A *repeat* is a call that was made in an earlier turn and got the same result. A
 counts against the run in two ways:
 
 - Stuck: nothing new has happened since the call was last made. Anything new starts this count again.
-- Circling: the run keeps coming back to the call, although other things happen between. A re-check, which closely
-  or regularly follows something new, is exempt: that is how edit-then-build looks.
+- Circling: the run keeps coming back to the call, although new things happen between. A quick re-check after
+  something new is exempt: that is how edit-then-build looks. A slower, fixed routine is warned once and not stopped.
 """
 
 import struct
@@ -22,8 +22,8 @@ from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
 WINDOW = 24
 """How many distinct calls are remembered."""
 _RECHECK_TURNS = 3
-_FREE_USES = 3
-"""Check, fix, check, other fix, check is ordinary work, so circling starts after it."""
+_CIRCLING_GRACE = 2
+"""Circling is weaker evidence than being stuck, so it takes this many more uses to stop a run."""
 _FIRST_REWORDING_WARNING = 4
 _ACKNOWLEDGEMENT_CHARS = 100
 _POLL_GROWTH = 1.3
@@ -48,11 +48,11 @@ class Verdict(Struct):
 
 class _Counts(Struct, gc=False):
     turn: int
-    stuck: int = 1
-    circling: int = 1
-    uses: int = 1
-    gap: int = 0
-    """Turns between its last two uses."""
+    stuck: int
+    circling: int
+    uses: int
+    interval: int
+    """Turns from one use to the next, for as long as that has never varied. Otherwise 0."""
 
 
 def signature(call: ToolCall) -> str:
@@ -134,12 +134,15 @@ def _record(state: LoopState, key: bytes, plain: bool) -> tuple[int, str]:
     last = _Counts(*_COUNTS.unpack_from(seen, at + _KEY.size))
     gap = (now - last.turn) % _TURN_WRAP
     progressed = not plain and state.turn - state.new_at < gap
-    is_recheck = progressed and (gap <= _RECHECK_TURNS or gap == last.gap or state.new_at == state.turn)
-    is_circling = not plain and not is_recheck and last.uses >= _FREE_USES
+    interval = gap if gap < 256 and (last.uses == 1 or gap == last.interval) else 0
+    is_recheck = progressed and (gap <= _RECHECK_TURNS or state.new_at == state.turn)
     stuck = 1 if progressed else min(last.stuck + 1, MAX_COUNT)
-    circling = min(last.circling + is_circling, MAX_COUNT)
     uses = min(last.uses + 1, 255)
-    counts = _COUNTS.pack(now, stuck, circling, uses, min(gap, 255))
+    # It rises by one at a time, so a warning always comes before a stop.
+    most_circling = 2 if interval else max(2, uses - _CIRCLING_GRACE)
+    is_circling = not is_recheck and uses > _CIRCLING_GRACE and last.circling < most_circling
+    circling = last.circling + is_circling
+    counts = _COUNTS.pack(now, stuck, circling, uses, interval)
     state.seen = seen[:at] + seen[at + _RECORD_BYTES :] + key + counts
     if plain:
         return stuck, f"{stuck} times with the same arguments"
@@ -187,6 +190,5 @@ _decode_whole = json.Decoder(float_hook=_whole_if_possible).decode
 
 
 def _canonical(call: ToolCall) -> bytes:
-    data = _encode_sorted((call.name, call.arguments))
-    # A refund of 10.0 is the refund of 10.
-    return _encode_sorted(_decode_whole(data)) if b".0" in data else data
+    """Read back from JSON first, as a tool gets it: a refund of 10.0 is the refund of 10."""
+    return _encode_sorted(_decode_whole(json.encode((call.name, call.arguments))))
