@@ -31,7 +31,7 @@ def parser_for(schema: dict[str, Any]) -> Callable[[Any], dict[str, Any]]:
     def parse(arguments: Any) -> dict[str, Any]:
         copy = json.decode(json.encode(as_object(arguments)))
         try:
-            faults = list(islice(validator.iter_errors(copy), 5))
+            faults: list[Any] = list(islice(validator.iter_errors(copy), 5))
         except Unresolvable as error:
             raise ValueError(f"the tool's schema refers to {error.ref}, which is not part of it") from None
         if faults:

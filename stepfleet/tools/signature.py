@@ -79,8 +79,8 @@ class Signature:
                 raise ConfigError(
                     f"parameter {name}: {one_line(str(error))}; its type must exist when the tool is defined"
                 ) from error
-            if get_origin(hint) is Annotated:
-                notes.update({name: note for note in get_args(hint)[1:] if isinstance(note, str)})
+            if get_origin(hint) is Annotated and (texts := [each for each in get_args(hint) if isinstance(each, str)]):
+                notes[name] = " ".join(texts)
             fields[name] = native(hint)
             if parameter.default is not Parameter.empty:
                 fields[name], defaults[name] = cast("Any", NotRequired)[fields[name]], parameter.default
@@ -154,7 +154,8 @@ def _enclosing_names(function: Any) -> dict[str, Any]:
     """The local names around a definition. A postponed annotation can use them, but the function does not keep them."""
     names: dict[str, Any] = {}
     qualified: str = getattr(function, "__qualname__", "")
-    if (owner := getattr(function, "__self__", None)) is not None:
+    owner: object = getattr(function, "__self__", None)
+    if owner is not None:
         names.update({name: each for name, each in vars(type(owner)).items() if inspect.isclass(each)})
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

@@ -1,0 +1,212 @@
+"""One MCP server, shared by many calls and connected again after it dies. Imports the SDK, so import it late."""
+
+import asyncio
+import logging
+import math
+import sys
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from time import monotonic
+from typing import Any, Self
+
+import anyio
+import httpx2
+import mcp
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import CallToolResult
+
+from stepfleet.core.limits import MAX_THREAD_BYTES
+from stepfleet.core.text import describe, one_line
+from stepfleet.core.tool import ToolError
+from stepfleet.tools.failures import MAY_HAVE_RUN, first_cause
+
+log = logging.getLogger("stepfleet")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_MAX_PAGES = 1000
+_NOT_SENT = "The call did not run, so it is safe to try again later."
+
+
+def stdio_transport(command: str, args: Sequence[str], env: Mapping[str, str], cwd: str | None) -> Any:
+    server = mcp.StdioServerParameters(command=command, args=list(args), env=dict(env), cwd=cwd)
+    return mcp.stdio_client(server, errlog=sys.__stderr__ or sys.stderr)  # A child needs a real file descriptor.
+
+
+@asynccontextmanager
+async def http_transport(url: str, headers: Mapping[str, str]) -> AsyncGenerator[Any]:
+    async def check_access(response: httpx2.Response) -> None:
+        if response.status_code in (401, 403):  # The SDK would drop the status.
+            raise httpx2.ConnectError(f"HTTP {response.status_code}; check the credentials in headers=")
+
+    async with (
+        httpx2.AsyncClient(
+            headers=dict(headers),
+            # Each tool has its own timeout, and must not spend it waiting for a connection from the pool.
+            timeout=httpx2.Timeout(None, connect=10),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+            event_hooks={"response": [check_access]},
+        ) as http,
+        streamable_http_client(
+            url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=MAX_THREAD_BYTES
+        ) as streams,
+    ):
+        yield streams
+
+
+class Connection:
+    """Connects when a call needs it, one attempt at a time. A call is sent once or not at all."""
+
+    def __init__(self, label: str, transport: Callable[[], Any], secrets: Sequence[str], start_timeout: float) -> None:
+        self._label, self._transport, self._secrets, self._start_timeout = label, transport, secrets, start_timeout
+        self._link: _Link | None = None
+        self._pause = 0.0
+        self._closed = False
+
+    async def list_tools(self) -> list[mcp.Tool]:
+        client = await self._current().client()
+        found: dict[str, mcp.Tool] = {}
+        cursor = None
+        async with asyncio.timeout(self._start_timeout):
+            for _ in range(_MAX_PAGES):
+                page = await client.list_tools(cursor=cursor)
+                found.update({each.name: each for each in page.tools})
+                if not (cursor := page.next_cursor):
+                    return list(found.values())
+        raise ConnectionError(f"its list of tools has more than {_MAX_PAGES} pages")
+
+    async def call(self, name: str, arguments: dict[str, Any], patience: float) -> CallToolResult:
+        """`patience` bounds the wait for a connection, so that the model learns the call was never sent."""
+        try:
+            link = self._current()
+            async with asyncio.timeout(patience):
+                client = await link.client()
+        except (ConnectionError, TimeoutError) as error:
+            raise ToolError(f"MCP server {self._label} is down: {self.explain(error)}", hint=_NOT_SENT) from None
+        try:
+            return await client.call_tool(name, arguments)
+        except mcp.SessionNotFoundError:
+            link.end()
+            raise ToolError(f"MCP server {self._label} has restarted.", hint=_NOT_SENT) from None
+        except Exception as error:
+            unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+            hint = _NOT_SENT if unsent else MAY_HAVE_RUN
+            raise ToolError(f"MCP server {self._label} failed: {self.explain(error)}", hint=hint) from None
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._link:
+            self._link.end()
+            with anyio.CancelScope(shield=True):  # The SDK bounds this wait, and kills a child that outstays it.
+                await asyncio.wait([self._link.task])
+
+    def explain(self, error: BaseException) -> str:
+        cause = first_cause((error.__cause__ or error) if type(error) is ConnectionError else error)
+        if isinstance(cause.__cause__, httpx2.ConnectError):
+            cause = cause.__cause__
+        if isinstance(cause, TimeoutError):
+            return "it did not answer in time"
+        return one_line(self.scrub(str(cause) if type(cause) is ConnectionError else describe(cause)), 1000)
+
+    def scrub(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    def _current(self) -> "_Link":
+        if self._closed:
+            raise ConnectionError("the connection is closed")
+        last = self._link
+        if last and last.ended is None:
+            return last
+        not_before = 0.0
+        if last and last.ended:
+            if last.ended - last.connected > _LONGEST_PAUSE:
+                self._pause = 0.0
+            not_before = last.ended + self._pause
+            self._pause = min(max(self._pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
+            log.warning("mcp.reconnecting", extra={"server": self._label})
+        self._link = _Link(self._transport, self._start_timeout, not_before, last.task if last else None)
+        return self._link
+
+
+class _Link:
+    """One life of the connection. It has a task of its own, since the SDK must be left by the task that entered it."""
+
+    def __init__(
+        self, transport: Callable[[], Any], timeout: float, not_before: float, previous: asyncio.Task[None] | None
+    ) -> None:
+        self.connected = math.inf
+        self.ended: float | None = None
+        self._client: mcp.Client | None = None
+        self._error: BaseException | None = None
+        self._settled = asyncio.Event()
+        self._scope = anyio.CancelScope()
+        self.task = asyncio.create_task(self._live(transport, timeout, not_before, previous))
+
+    async def client(self) -> mcp.Client:
+        await self._settled.wait()
+        if self._client is None or self.ended:
+            raise ConnectionError("it exited or closed the connection") from self._error
+        return self._client
+
+    def end(self) -> None:
+        self.ended = self.ended or monotonic()
+        self._scope.cancel()
+
+    async def _live(
+        self, transport: Callable[[], Any], timeout: float, not_before: float, previous: asyncio.Task[None] | None
+    ) -> None:
+        try:
+            if previous:
+                await asyncio.wait([previous])  # Never two processes at once.
+            with self._scope:
+                await anyio.sleep(max(0, not_before - monotonic()))
+                self._scope.deadline = anyio.current_time() + timeout
+                # A result that breaks its output schema is still the news that the call took effect.
+                async with mcp.Client(self._watched(transport()), cache=None, validate_tool_results=False) as client:
+                    self._scope.deadline = math.inf
+                    self._client, self.connected = client, monotonic()
+                    self._settled.set()
+                    await anyio.sleep_forever()
+            if not self.ended:
+                self._error = TimeoutError()
+        except Exception as error:
+            self._error = error
+        finally:
+            self.end()
+            self._settled.set()
+
+    @asynccontextmanager
+    async def _watched(self, transport: Any) -> AsyncGenerator[Any]:
+        async with transport as (incoming, outgoing):
+            yield _Watched(incoming, self._stream_ended), outgoing
+
+    def _stream_ended(self) -> None:
+        if not self._scope.cancel_called:
+            self.end()
+
+
+class _Watched:
+    """Reports the end of the server's output. The SDK does not, so a call would be spent on finding it out."""
+
+    def __init__(self, stream: Any, on_end: Callable[[], None]) -> None:
+        self._stream, self._on_end = stream, on_end
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await anext(self._stream)
+        except StopAsyncIteration:
+            self._on_end()
+            raise
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stream.aclose()
