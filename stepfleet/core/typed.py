@@ -24,18 +24,20 @@ def schema_of(type: Any) -> dict[str, Any]:
     def foreign_schema(cls: Any) -> dict[str, Any]:
         if cls is Path:
             return {"type": "string"}
+        if cls is object:
+            return {"title": "Any"}
         if not _needs_pydantic(cls):
             raise TypeError(f"{cls.__name__} has no JSON form")
         schema = _adapter(cls).json_schema()
         found = schema.pop("$defs", {})
         # Each pydantic schema brings its own definitions, and two classes may share a name.
         suffix = ""
-        while any(_taken(name + suffix, _renamed(body, suffix)) for name, body in found.items()):
+        while any(is_taken(name + suffix, _renamed(body, suffix)) for name, body in found.items()):
             suffix += "_"
         definitions.update({name + suffix: _renamed(body, suffix) for name, body in found.items()})
         return _renamed(schema, suffix) or {"title": "Any"}
 
-    def _taken(name: str, body: Any) -> bool:
+    def is_taken(name: str, body: Any) -> bool:
         return name in native_names or definitions.get(name, body) != body
 
     try:
@@ -155,6 +157,8 @@ def _renamed(schema: Any, suffix: str) -> Any:
 def _foreign_value(cls: Any, value: Any) -> Any:
     if cls is Path:
         return Path(value)
+    if cls is object:
+        return value
     if not _needs_pydantic(cls):
         raise TypeError(f"{cls.__name__} has no JSON form")
     from pydantic import ValidationError

@@ -45,7 +45,10 @@ class Signature:
         self._globals: dict[str, Any] = getattr(inspect.unwrap(inner), "__globals__", {})
         self._locals = _enclosing_names(inspect.unwrap(inner))
         self._parameters = {name: each for name, each in self._signature.parameters.items() if name not in self._bound}
-        self.context_parameter = next((name for name, each in self._parameters.items() if self._is_context(each)), None)
+        contexts = [name for name, each in self._parameters.items() if self._is_context(each)]
+        if len(contexts) > 1:
+            raise ConfigError(f"{' and '.join(contexts)} are each a CallContext; keep one")
+        self.context_parameter = contexts[0] if contexts else None
         if self.context_parameter:
             del self._parameters[self.context_parameter]
 
@@ -112,7 +115,7 @@ class Signature:
             hint = self._resolve(parameter.annotation)
         except Exception:
             return str(parameter.annotation).removesuffix(" | None").rpartition(".")[2] == "CallContext"
-        return hint in (CallContext, CallContext | None)
+        return (get_args(hint)[0] if get_origin(hint) is Annotated else hint) in (CallContext, CallContext | None)
 
 
 def as_object(arguments: Any) -> dict[str, Any]:

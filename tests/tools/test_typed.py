@@ -74,6 +74,7 @@ CAT = Cat(born=date(2020, 1, 2), paws=[Paw(toes=5)])
         (dict[int, date], {1: date(2020, 1, 2)}),
         (Literal["a", "b"], "b"),
         (Colour, Colour.RED),
+        (dict[str, object], {"a": [1], "b": None}),
         (Path, Path("a/b")),
     ],
 )
