@@ -18,8 +18,8 @@ async def test_the_first_true_value_is_returned():
 
 
 async def test_giving_up_names_the_condition_and_its_last_value():
-    with pytest.raises(TimeoutError, match=r"test_waiting.py:\d+; its last value was \[\]"):
-        await eventually(lambda: [], timeout=0.01)
+    with pytest.raises(TimeoutError, match=r"test_waiting.py:\d+; its last value was 0"):
+        await eventually(lambda: 0, timeout=0.01)
     with pytest.raises(TimeoutError, match="for the kettle"):
         wait_until(lambda: False, timeout=0.01, what="the kettle")
 

@@ -1,0 +1,71 @@
+"""The systems compared, and how one measurement is taken."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from peers.servers import Servers, clean_environment
+
+from stepfleet.testing.child import Child
+
+HERE = Path(__file__).parent
+ENVIRONMENTS = HERE.parent / ".envs"
+IN_FLIGHT = 100
+TIMEOUT = 1800
+
+
+@dataclass(frozen=True)
+class System:
+    name: str
+    label: str
+    script: str
+    """Names on_SCRIPT.py, requirements/SCRIPT.txt and the environment."""
+    store: str
+    runs: dict[int, int]
+    """How many runs of each length take about three seconds on two cores. One long run on Temporal takes ten."""
+    flags: tuple[str, ...] = ()
+    is_agent_runtime: bool = False
+
+    def python(self) -> Path:
+        """The interpreter of its environment, which is made anew when its pins change."""
+        if self.script == "stepfleet":
+            return Path(sys.executable)
+        requirements, environment = HERE / "requirements" / f"{self.script}.txt", ENVIRONMENTS / self.script
+        python, installed = environment / "bin" / "python", environment / "installed.txt"
+        if not (python.exists() and installed.exists() and installed.read_text() == requirements.read_text()):
+            print(f"Installing {self.script} into {environment} (once).", file=sys.stderr)
+            subprocess.run([sys.executable, "-m", "venv", "--clear", environment], check=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "--requirement", requirements], check=True)
+            installed.write_text(requirements.read_text())
+        return python
+
+    def measure(self, servers: Servers, steps: int, runs: int) -> dict:
+        with getattr(servers, self.store)() as store:
+            options = {"url": store.url, "server-pid": store.pid, "steps": steps, "runs": runs, "in-flight": IN_FLIGHT}
+            flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+            child = Child([self.python(), HERE / f"on_{self.script}.py", *flags, *self.flags], env=clean_environment())
+            try:
+                code = child.wait(TIMEOUT)
+            finally:
+                child.close()
+        figures = [line for line in child.output.splitlines() if line.startswith('{"steps"')]
+        if code != 0 or not figures:
+            raise SystemExit(f"{self.label} failed on {steps}-step runs:\n{child.output[-4000:]}")
+        return {"system": self.name, **json.loads(figures[0])}
+
+
+SYSTEMS = {
+    system.name: system
+    for system in (
+        System("stepfleet", "stepfleet", "stepfleet", "redis", {10: 1000, 100: 100}),
+        System("floor", "Bare three-script floor", "floor", "redis", {10: 2000, 100: 200}),
+        System("taskiq", "Unguarded loop on taskiq-redis", "taskiq", "redis", {10: 400, 100: 30}),
+        System("langgraph", "LangGraph, as it comes", "langgraph", "postgres", {10: 30, 100: 2}, (), True),
+        System("langgraph-tuned", "LangGraph, tuned", "langgraph", "postgres", {10: 100, 100: 8}, ("--tuned",), True),
+        System("dbos", "DBOS", "dbos", "postgres", {10: 100, 100: 10}, (), True),
+        System("strands", "Strands", "strands", "files", {10: 60, 100: 2}, (), True),
+        System("temporal", "Temporal, dev server", "temporal", "temporal", {10: 30, 100: 4}, (), True),
+    )
+}
