@@ -4,12 +4,13 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints
 
-from msgspec import json, to_builtins
+from msgspec import Meta, json, to_builtins
 
 from stepfleet.core.errors import ConfigError
 from stepfleet.core.text import one_line
@@ -84,6 +85,8 @@ class Signature:
                 ) from error
             if get_origin(hint) is Annotated and (texts := [each for each in get_args(hint) if isinstance(each, str)]):
                 notes[name] = " ".join(texts)
+            if hint in (datetime, datetime | None):  # msgspec would show the model a bare string.
+                hint = cast("Any", Annotated)[hint, Meta(extra_json_schema={"format": "date-time"})]
             fields[name] = native(hint)
             if parameter.default is not Parameter.empty:
                 fields[name], defaults[name] = cast("Any", NotRequired)[fields[name]], parameter.default

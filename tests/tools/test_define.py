@@ -4,6 +4,7 @@ import functools
 import json
 import socket
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, NotRequired, TypedDict
 
 import msgspec
@@ -106,6 +107,14 @@ async def test_the_model_can_neither_see_nor_set_hidden_parameters():
     assert await content(made, sql="", other=1) == '["reader","run-1",{"other":1}]'
     assert "unknown argument `role`" in await content(made, sql="", role="admin")
     assert "unknown argument `ctx`" in await content(made, sql="", ctx={})
+
+
+def test_the_model_is_told_the_format_of_a_datetime():
+    @tool
+    def remind(at: datetime | None): ...
+
+    assert remind.schema["properties"]["at"]["format"] == "date-time"
+    assert remind.parse({"at": "2030-01-02T03:00:00Z"}) == {"at": datetime(2030, 1, 2, 3, tzinfo=UTC)}
 
 
 def test_a_tool_gets_a_copy_of_its_arguments():

@@ -11,7 +11,8 @@ from pathlib import Path
 import mcp
 import pytest
 
-from stepfleet import ConfigError, MCPTools, ToolCall, call_many
+import stepfleet
+from stepfleet import Agent, ConfigError, MCPTools, ScriptedModel, ToolCall, call_many
 from stepfleet.tools.mcp_shapes import acceptable_schema, tool_names
 
 pytestmark = pytest.mark.anyio
@@ -172,6 +173,22 @@ async def test_tools_are_chosen_renamed_and_given_options(shared_url):
         assert found == [("bank_add", 5, False, True), ("bank_pay", 9, True, False)]
     async with MCPTools.http(shared_url, headers=HEADERS, trust_hints=True, idempotent=False).open() as tools:
         assert not any(each.idempotent for each in tools)
+
+
+async def test_an_agent_calls_a_servers_tool_only_once_it_is_approved(http_server, tmp_path):
+    def script(turn):
+        if turn.step < 2:
+            return [[ToolCall("add", {"a": 2, "b": 3})], [ToolCall("pay", {"amount": 5})]][turn.step]
+        return turn.messages[-1]["content"][0]["content"]
+
+    source = MCPTools.http(http_server.url, headers=HEADERS, options={"pay": {"approval": True}})
+    agent = Agent("payer", model=ScriptedModel(script), tools=[source])
+    parked = await stepfleet.run(agent, "Pay the sum.")
+    assert parked.stop_reason == "needs_approval" and lines(tmp_path / "calls") == ["add"]
+    parked.thread.approve(parked.pending[0].id)
+    done = await stepfleet.run(agent, thread=parked.thread)
+    assert (done.stop_reason, done.answer) == ("finished", "pay {'amount': 5}")
+    assert lines(tmp_path / "calls") == ["add", "pay"]
 
 
 async def refusal(source):
