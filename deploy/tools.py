@@ -1,7 +1,7 @@
-"""Get Prometheus, promtool, Alertmanager and amtool for the tests and the drill: `python deploy/tools.py`.
+"""Get Prometheus, promtool, Alertmanager, amtool and the CRD models for the tests: `python deploy/tools.py`.
 
 A program on PATH is used as it is. The others are unpacked from Debian's or Ubuntu's packages into `.tools/`,
-which takes no root and starts no service.
+which starts no service. Debian's Alertmanager reads its two templates from /usr/share, and only that takes root.
 """
 
 import fcntl
@@ -9,10 +9,13 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools" / "bin"
+TEMPLATES = Path("/usr/share/prometheus/alertmanager")
 # Each program, and its name in Debian.
 PROGRAMS = {
     "prometheus": "prometheus",
@@ -20,6 +23,8 @@ PROGRAMS = {
     "alertmanager": "prometheus-alertmanager",
     "amtool": "amtool",
 }
+# Generated from KEDA's and the Prometheus Operator's CRDs.
+CRD_MODELS = ("cloudcoil==0.6.0", "cloudcoil.models.keda==2.16.1.0", "cloudcoil.models.prometheus_operator==0.80.1.0")
 
 
 class MissingTool(Exception):
@@ -34,14 +39,44 @@ def find(name: str) -> str | None:
 def program(name: str) -> str:
     """The path of one of `PROGRAMS`, unpacked first if need be."""
     if not find(name):
-        TOOLS.mkdir(parents=True, exist_ok=True)
-        with (TOOLS / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Parallel tests all ask at once.
+        with _locked():
             if not find(name):
                 _unpack()
-    if path := find(name):
-        return path
-    raise MissingTool(f"this system's packages do not hold {name}; install it on PATH")
+    if not (path := find(name)):
+        raise MissingTool(f"this system's packages do not hold {name}; install it on PATH")
+    if name == "alertmanager" and Path(path).parent == TOOLS and not (TEMPLATES / "default.tmpl").exists():
+        _place_templates()
+    return path
+
+
+def crd_models() -> Path:
+    """A directory to import `cloudcoil.models` from. In the venv, its pytest plug-in would load into every test."""
+    target = TOOLS.parent / f"crd-models-{sys.implementation.cache_tag}"
+    with _locked():
+        if not target.exists():
+            with TemporaryDirectory(dir=TOOLS.parent) as scratch:
+                _run(Path(scratch), sys.executable, "-m", "pip", "install", "--target", "models", *CRD_MODELS)
+                Path(scratch, "models").replace(target)
+    return target
+
+
+@contextmanager
+def _locked() -> Iterator[None]:
+    """Parallel tests all ask at once."""
+    TOOLS.mkdir(parents=True, exist_ok=True)
+    with (TOOLS / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _place_templates() -> None:
+    ours = TOOLS.parent / "alertmanager-templates"
+    try:
+        shutil.copytree(ours, TEMPLATES, dirs_exist_ok=True)
+    except PermissionError:
+        raise MissingTool(
+            f"Debian's Alertmanager needs its templates: sudo install -Dm644 -t {TEMPLATES} {ours}/*.tmpl"
+        ) from None
 
 
 def _unpack() -> None:
@@ -63,6 +98,9 @@ def _unpack() -> None:
         subprocess.run([*apt, "download", "promtool"], cwd=work, capture_output=True)
         for package in work.glob("*.deb"):
             _run(work, "dpkg", "-x", package.name, "root")
+        (templates := TOOLS.parent / "alertmanager-templates").mkdir(exist_ok=True)
+        for template in (work / "root" / TEMPLATES.relative_to("/")).glob("*.tmpl"):
+            template.replace(templates / template.name)
         for name in PROGRAMS.values():
             if (unpacked := work / "root/usr/bin" / name).exists():
                 unpacked.replace(TOOLS / name)
@@ -71,12 +109,13 @@ def _unpack() -> None:
 def _run(directory: Path, *command: str) -> None:
     done = subprocess.run(command, cwd=directory, capture_output=True, text=True)
     if done.returncode:
-        raise MissingTool(f"{command[0]} failed; install Prometheus and Alertmanager on PATH instead: {done.stderr}")
+        raise MissingTool(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
 
 
 if __name__ == "__main__":
     try:
         for each in PROGRAMS:
             program(each)
+        crd_models()
     except MissingTool as error:
         sys.exit(str(error))

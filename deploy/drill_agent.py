@@ -1,0 +1,56 @@
+"""The drill's agent. Its model is scripted, and a run's task says how it behaves."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from stepfleet import Agent, Budgets, ScriptedModel, ToolCall, tool
+from stepfleet.core.tool import ToolError
+from stepfleet.models.scripted import Turn
+
+
+@tool(idempotent=True)
+async def get_order(number: int) -> str:
+    """Look up an order."""
+    if number < 0:
+        raise ToolError("there is no such order", hint="Order numbers are positive.")
+    return f"Order {number} is packed."
+
+
+@tool(idempotent=True, timeout=300)
+async def wait_at_gate() -> str:
+    """Say which worker has this call, then wait until the drill has killed it."""
+    print("waiting at the gate", flush=True)
+    while not Path(os.environ["DRILL_GATE"]).exists():
+        await asyncio.sleep(0.05)
+    return "Through."
+
+
+@tool(approval=True)
+async def refund(number: int) -> str:
+    """Refund an order."""
+    return f"Order {number} is refunded."
+
+
+PLANS = {
+    "look up": [ToolCall("get_order", {"number": 1})],
+    "stumble": [ToolCall("get_order", {"number": -1}), ToolCall("get_order", {"number": 1})],
+    "loop": [ToolCall("get_order", {"number": 1})] * 9,
+    # Each call differs, so the detector cannot tell this from work: it is the kind of loop that ends at a budget.
+    "wander": [ToolCall("get_order", {"number": number}) for number in range(9)],
+    "wait": [ToolCall("wait_at_gate")],
+    "refund": [ToolCall("refund", {"number": 1})],
+}
+
+
+def script(turn: Turn) -> str | ToolCall:
+    plan = PLANS[turn.task]
+    return "The order is packed." if turn.wrap_up or turn.step >= len(plan) else plan[turn.step]
+
+
+support = Agent(
+    "support",
+    model=ScriptedModel(script, latency=0.02),
+    tools=[get_order, wait_at_gate, refund],
+    budgets=Budgets(max_steps=5, max_seconds=None),
+)

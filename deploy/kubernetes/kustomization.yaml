@@ -1,0 +1,30 @@
+# Needs the Prometheus Operator, KEDA, a Redis, and the two Secrets that docs/deployment.md describes.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: stepfleet
+
+resources:
+  - worker.yaml
+  - exporter.yaml
+  - autoscaling.yaml
+  - podmonitor.yaml
+  - generated.yaml
+  - ../grafana
+
+labels:
+  - pairs:
+      app.kubernetes.io/part-of: stepfleet
+    includeTemplates: true
+
+# Your image, with your agents in it.
+images:
+  - name: stepfleet
+    newName: registry.invalid/my-agents
+    newTag: 0.1.0
+
+configMapGenerator:
+  - name: stepfleet-worker
+    literals:
+      - STEPFLEET_AGENTS=stepfleet.examples.orders:support
+      - STEPFLEET_CONCURRENCY=100
+      - STEPFLEET_GRACE=30
