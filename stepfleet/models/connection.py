@@ -1,5 +1,6 @@
 """The SDK's client, for one event loop. Importing this takes seconds, so it happens on a thread."""
 
+import asyncio
 import ssl
 from collections.abc import AsyncGenerator, Sequence
 from functools import cache
@@ -11,7 +12,6 @@ import httpx2
 from msgspec import DecodeError, Struct, json
 
 from stepfleet.core.errors import ConfigError
-from stepfleet.core.model import ModelError
 from stepfleet.core.text import describe, one_line
 from stepfleet.models.errors import model_error
 from stepfleet.models.reply import unreadable
@@ -36,9 +36,9 @@ class Connection:
         self._client: Any = _new_client(api_key, base_url) if client is None else client
         _check(self._client)
         self._secret = getattr(self._client, "api_key", None) or getattr(self._client, "auth_token", None)
-        self._bedrock = isinstance(client, anthropic.AsyncAnthropicBedrock)
+        self._bedrock = isinstance(client, anthropic.AsyncAnthropicBedrock)  # pyright: ignore[reportPrivateImportUsage]
         # These two move the model's name from the body to the URL, so they cannot take bytes.
-        self._needs_dict = self._bedrock or isinstance(client, anthropic.AsyncAnthropicVertex)
+        self._needs_dict = self._bedrock or isinstance(client, anthropic.AsyncAnthropicVertex)  # pyright: ignore[reportPrivateImportUsage]
         self._query = "?beta=true" if betas else ""
         self._options = {
             "max_retries": 0,  # A retry inside the SDK would be spend that no budget saw.
@@ -90,10 +90,15 @@ class Connection:
                 return count.input_tokens or count.inputTokens
             except (DecodeError, UnicodeDecodeError, RecursionError) as error:
                 failure = unreadable(error)
-        raise ModelError(str(failure), kind=failure.kind, retry_after=failure.retry_after)
+        failure.lost = False
+        raise failure
 
     async def _post(self, path: str, body: bytes, **how: Any) -> Any:
         payload = {"body": json.decode(body)} if self._needs_dict else {"content": body}
+        # One turn of the loop polls the sockets and the next acts on them, so the pool drops any connection that the
+        # far end closed while the loop was busy.
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
         return await self._client.post(path + self._query, options=self._options, **payload, **how)
 
 
@@ -119,11 +124,9 @@ def _check(client: Any) -> None:
         raise ConfigError("the provider's address must start with https:// or http://; check ANTHROPIC_BASE_URL")
     if type(client) is not anthropic.AsyncAnthropic:
         return  # Cloud clients find their own credentials.
-    key = client.api_key or client.auth_token
+    key = client.auth_token if client.api_key is None else client.api_key
     if key and not (key.isascii() and key.isprintable()):
         raise ConfigError("the API key holds a line break or another stray character; set ANTHROPIC_API_KEY again")
-    headers = {name.lower() for name in client.default_headers} - (
-        set() if client.api_key is None else {"authorization"}
-    )
-    if not (key or client.credentials or headers & {"authorization", "x-api-key"}):
+    in_headers = key is None and {"authorization", "x-api-key"} & {name.lower() for name in client.default_headers}
+    if not (key or client.credentials or in_headers):
         raise ConfigError("no API key for Anthropic: set ANTHROPIC_API_KEY, or use ScriptedModel to run without one")

@@ -51,8 +51,10 @@ def model_error(error: Exception, *, secret: str | None, accepted: bool = False)
         message = f"the provider's reply broke off: {describe(causes[-1])}"
     elif any(isinstance(cause, _BAD_ADDRESS) for cause in causes):
         kind, message = "account", "the provider's address is not an http(s) URL; check ANTHROPIC_BASE_URL"
-    elif not isinstance(error, anthropic.APIConnectionError):
-        kind, message = "account", f"the client could not make the request; check its credentials: {describe(error)}"
+    elif not isinstance(error, anthropic.APIConnectionError) or type(causes[-1]) is ValueError:
+        # aiohttp raises a bare ValueError, before it sends anything, for a header or URL that it will not use.
+        kind = "account"
+        message = f"the client could not make the request; check its address and credentials: {describe(causes[-1])}"
     elif _unsent(causes):
         message = f"cannot connect to the provider: {describe(causes[min(2, len(causes) - 1)])}"
     elif isinstance(error, anthropic.APITimeoutError):
