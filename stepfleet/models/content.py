@@ -17,7 +17,7 @@ _PLACEHOLDER = b'{"type":"text","text":"(no reply)"}'
 NO_CONTENT = b"[%b]" % _PLACEHOLDER
 """Stands for a reply that had nothing in it: the API refuses a history that holds an empty message."""
 
-# Arguments pruned here are still deeper than MAX_NESTING, so the call is refused and never runs on part of them.
+# Arguments pruned at this depth are still deeper than MAX_NESTING, so a call never runs on part of them.
 _DEEPEST = MAX_NESTING + 8
 _STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])', re.DOTALL)
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
@@ -51,20 +51,24 @@ def decodable(document: bytes) -> bytes:
     """JSON with its lone surrogates replaced and anything absurdly nested pruned. Otherwise the same bytes."""
     if b"\\ud" in document or b"\\uD" in document:
         document = _ESCAPE.sub(lambda found: b"\\ufffd" if found[1] else found[0], document)
-    if document.count(b"[") + document.count(b"{") <= _DEEPEST:
+    return _pruned(document, _DEEPEST)
+
+
+def _pruned(document: bytes, deepest: int) -> bytes:
+    if document.count(b"[") + document.count(b"{") <= deepest:
         return document
     kept: list[bytes] = []
     depth = start = 0
     for found in _STRUCTURE.finditer(document):
         if found[1]:
             depth += 1
-            if depth == _DEEPEST + 1:
+            if depth == deepest + 1:
                 kept.append(document[start : found.start()])
         elif found[2]:
             depth -= 1
-            if depth == _DEEPEST:
+            if depth == deepest:
                 start = found.end()
-    return b"null".join([*kept, document[start:] if depth <= _DEEPEST else b""])
+    return b"null".join([*kept, document[start:] if depth <= deepest else b""])
 
 
 def fit_content(raw_blocks: Sequence[Raw], ending: Ending, sent: bytes) -> Content:
@@ -105,8 +109,11 @@ def fit_content(raw_blocks: Sequence[Raw], ending: Ending, sent: bytes) -> Conte
 
 def _arguments(raw: Raw) -> tuple[Any, bool]:
     """A call's arguments as an object (`None` if unreadable), and whether they came as one."""
+    encoded = bytes(raw)
+    if _pruned(encoded, MAX_NESTING) != encoded:
+        return None, False
     try:
-        arguments = json.decode(raw)
+        arguments = json.decode(encoded)
     except DecodeError:
         return None, False
     return (arguments, True) if type(arguments) is dict else ({"not_an_object": arguments}, False)  # pyright: ignore[reportUnknownVariableType]

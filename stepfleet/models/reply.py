@@ -74,7 +74,7 @@ def read_reply(document: bytes, *, sent: bytes, cache_ttl: str | None) -> Reply:
     except (DecodeError, UnicodeDecodeError) as error:
         raise unreadable(error) from None
     if ending == "tools" and content.garbled:
-        ending, detail = "cut_off", "a tool call's arguments were not complete JSON"
+        ending, detail = "cut_off", "a tool call's arguments were incomplete or nested too deeply"
     elif ending == "tools" and not content.calls:
         ending, content = "answer", fit_content(message.content or [], "answer", sent)
     if detail and (stop := message.stop_details):

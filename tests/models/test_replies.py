@@ -158,12 +158,12 @@ async def test_a_surrogate_pair_split_between_events_is_joined(api, model):
     assert (await reply_that_can_go_back(api, model, said, None, max_tokens=30_000)).text == "🚚"
 
 
-async def test_absurd_nesting_is_pruned_and_stays_too_deep_to_run(api, model, sink):
-    arguments = '{"s": "[[\\"{", "deep": ' + "[" * 20_000 + "]" * 20_000 + ', "last": 1}'
+@pytest.mark.parametrize(("depth", "ending"), [(MAX_NESTING, "tools"), (MAX_NESTING + 1, "cut_off"), (9999, "cut_off")])
+async def test_a_call_nested_past_the_limit_does_not_run(api, model, sink, depth, ending):
+    arguments = '{"s": "[[\\"{", "deep": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
     said = raw_stream(streamed_call(arguments)) if sink else raw_call(arguments)
-    (call,) = (await reply_that_can_go_back(api, model, said, sink)).calls
-    assert (call.arguments["s"], call.arguments["last"]) == ('[["{', 1)
-    assert MAX_NESTING < json.dumps(call.arguments["deep"]).count("[") < 100
+    reply = await reply_that_can_go_back(api, model, said, sink)
+    assert (reply.ending, reply.calls[0].arguments) == (ending, json.loads(arguments) if ending == "tools" else {})
 
 
 async def test_a_malformed_stream_is_a_lost_reply(api, model):
