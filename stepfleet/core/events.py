@@ -28,14 +28,14 @@ class EventReader:
     def __init__(self, thread: Thread) -> None:
         self._thread = thread
         self._entries = 0
-        self._last_id = 0
+        self.last_id = 0
 
     def __iter__(self) -> Iterator[Event]:
         for entry in self._thread.trace[self._entries :]:
             self._entries += 1
             for kind, data in _events(entry, self._thread.raw_messages):
-                self._last_id += 1
-                yield Event(self._last_id, kind, entry.at, entry.step, data)
+                self.last_id += 1
+                yield Event(self.last_id, kind, entry.at, entry.step, data)
 
 
 def _events(entry: trace.Entry, messages: list[bytes]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -39,6 +39,8 @@ class Turn(Struct, omit_defaults=True):
     """The record of intent: these may have begun."""
     unsafe: list[int] = []
     """Those of `started` that must not begin again."""
+    once: dict[int, str] = {}
+    """The signatures of those of `started` that call a `once` tool."""
     approved: list[int] = []
     pending: list[Pending] = []
     asked: int = 0
@@ -116,6 +118,8 @@ class Head(Struct, omit_defaults=True):
     errors_forgiven: int = 0
     polls: int = 0
     repairs: int = 0
+    holds: int = 0
+    """How often in a row the next call was held back by the fleet."""
     retries: int = 0
     failing_since: float | None = None
     breaker: Breaker | None = None

@@ -39,6 +39,8 @@ class ToolResult(Struct, omit_defaults=True, gc=False):
     content: str
     error: ErrorCode | None = None
     seconds: float = 0.0
+    reused: bool = False
+    """The stored result of an earlier call to a `once` tool. Nothing ran."""
 
     @classmethod
     def failure(cls, code: ErrorCode, message: str, hint: str, seconds: float = 0.0) -> "ToolResult":

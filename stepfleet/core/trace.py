@@ -61,6 +61,7 @@ class ToolRun(_Entry, tag="tool"):
     position: int
     seconds: float = 0.0
     error: ErrorCode | None = None
+    reused: bool = False
 
 
 class LoopWarning(_Entry, tag="warning"):

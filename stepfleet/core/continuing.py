@@ -1,0 +1,57 @@
+"""Going on from a run that has stopped."""
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.errors import InvalidInput, WrongState
+from stepfleet.core.head import Spent
+from stepfleet.core.limits import MAX_THREAD_BYTES
+from stepfleet.core.loops import LoopState
+from stepfleet.core.messages import Content, user_message
+from stepfleet.core.outcome import CONTINUE, Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.submission import check_task
+from stepfleet.core.thread import Thread
+from stepfleet.core.trace import Compensation, Resumed, Task
+
+
+def resume(thread: Thread, budgets: Budgets | None, now: float) -> Outcome:
+    """Go on with the same task. `budgets` are new ceilings, and what the task has used counts against them."""
+    head = thread.head
+    if head.stop_reason is StopReason.FINISHED:
+        raise WrongState(f"run {head.run_id} has finished; send it a follow-up to go on")
+    if head.next_run_id:
+        raise WrongState(f"run {head.run_id} passed its task on to run {head.next_run_id}; resume that one")
+    _reopen(thread, budgets)
+    head.errors_forgiven = thread.spent.tool_errors
+    thread.trace.append(Resumed(round(now, 3), head.usage.steps))
+    return CONTINUE
+
+
+def follow_up(thread: Thread, task: Content, budgets: Budgets | None, now: float) -> Outcome:
+    """Go on with a new user message and a fresh budget."""
+    check_task(task)
+    message = user_message(task)
+    if thread.message_bytes + len(message) > MAX_THREAD_BYTES:
+        raise InvalidInput(f"the thread would pass the limit of {MAX_THREAD_BYTES:,} bytes; start a new run")
+    head, usage = thread.head, thread.head.usage
+    _reopen(thread, budgets)
+    head.before_task = Spent(usage.steps, usage.tokens, usage.usd, usage.seconds, usage.tool_errors)
+    head.errors_forgiven, head.answer, head.next_run_id, head.link = 0, "", None, None
+    head.task_at = thread.append(message)
+    thread.trace.append(Task(round(now, 3), usage.steps, head.task_at))
+    return Outcome("queue")
+
+
+def _reopen(thread: Thread, budgets: Budgets | None) -> None:
+    head = thread.head
+    if head.stop_reason is None:
+        raise WrongState(f"run {head.run_id} has not stopped; wait for it or cancel it, and then try again")
+    if thread.pending:
+        raise WrongState(f"run {head.run_id} waits for an approval; approve, deny or cancel it first")
+    if any(isinstance(entry, Compensation) for entry in thread.trace):
+        raise WrongState(f"run {head.run_id} had its calls undone, so its history no longer holds; submit a new run")
+    head.budgets = budgets or head.budgets
+    head.stop_reason = head.ended_at = head.breaker = head.failing_since = head.output = None
+    head.detail = head.last_error = ""
+    head.error_streak = head.polls = head.repairs = head.retries = head.holds = 0
+    head.loops = LoopState()
+    head.evaluation_case = False

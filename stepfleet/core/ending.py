@@ -1,0 +1,46 @@
+"""Stopping a run: for good, or for a person."""
+
+from stepfleet.core.clock import stop_clock
+from stepfleet.core.loops import LoopState
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.partial import partial_answer
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.thread import Thread
+from stepfleet.core.trace import End
+from stepfleet.core.turns import abandon_turn
+
+
+def best_answer(thread: Thread, detail: str) -> str:
+    is_current = thread.head.wrapped_up_at == len(thread.raw_messages)
+    return thread.head.answer if is_current else partial_answer(thread, detail)
+
+
+def end(thread: Thread, reason: StopReason, detail: str, now: float, *, answer: str = "") -> Outcome:
+    """`answer`, if given, is the text of the last message. Otherwise the run gets the best answer that it has."""
+    head = thread.head
+    abandon_turn(thread, f"the run stopped ({reason})", now)
+    stop_clock(head, now)
+    head.stop_reason, head.detail, head.ended_at = reason, detail, round(now, 3)
+    head.answer = answer or best_answer(thread, detail)
+    head.loops = LoopState(looping=head.loops.looping)
+    spent = thread.spent
+    entry = End(head.ended_at, head.usage.steps, reason, detail, spent.steps, spent.tool_errors, head.loops.looping)
+    if answer:
+        entry.message = len(thread.raw_messages) - 1
+    else:
+        entry.answer = head.answer
+    thread.trace.append(entry)
+    return Outcome("keep" if head.evaluation_case else "finish")
+
+
+def cancel(thread: Thread, now: float) -> Outcome:
+    return end(thread, StopReason.CANCELLED, "it was cancelled", now)
+
+
+def park_for_approval(thread: Thread, now: float) -> Outcome:
+    head, pending = thread.head, thread.pending
+    stop_clock(head, now)
+    head.stop_reason = StopReason.NEEDS_APPROVAL
+    head.detail = f"waiting for a person to decide on {', '.join(dict.fromkeys(each.tool for each in pending))}"
+    expiry = min((each.expires_at for each in pending if each.expires_at is not None), default=None)
+    return Outcome("approval", None if expiry is None else max(0.0, expiry - now))

@@ -1,0 +1,39 @@
+"""The best answer that can be given without the model."""
+
+from stepfleet.core.messages import blocks_of, is_assistant, text_of
+from stepfleet.core.text import cut
+from stepfleet.core.thread import Thread
+
+_RESULTS_SHOWN = 8
+
+
+def last_words(thread: Thread) -> str:
+    """The newest text that the model wrote for this task."""
+    for message in reversed(thread.raw_messages[thread.head.task_at :]):
+        if is_assistant(message) and (text := text_of(message).strip()):
+            return text
+    return ""
+
+
+def gathered(thread: Thread) -> list[str]:
+    """The newest distinct results of this task's calls that succeeded, oldest first."""
+    found: dict[str, None] = {}
+    messages = thread.raw_messages
+    for index in range(len(messages) - 1, thread.head.task_at, -1):
+        results = [block for block in blocks_of(messages[index]) if block["type"] == "tool_result"]
+        names = {block.get("id"): block.get("name") for block in blocks_of(messages[index - 1])} if results else {}
+        for block in reversed(results):
+            if not block.get("is_error") and len(found) < _RESULTS_SHOWN:
+                found[f"- {names.get(block['tool_use_id'])}: {cut(block['content'], 600)}"] = None
+        if len(found) == _RESULTS_SHOWN:
+            break
+    return list(reversed(found))
+
+
+def partial_answer(thread: Thread, detail: str) -> str:
+    parts = [f"The run stopped before it finished: {detail.rstrip('.')}."]
+    if words := last_words(thread):
+        parts.append(f"The model's last words:\n{cut(words, 4000)}")
+    if results := gathered(thread):
+        parts.append("What the tools returned:\n" + "\n".join(results))
+    return "\n\n".join(parts)

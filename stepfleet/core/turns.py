@@ -1,0 +1,58 @@
+"""Closing a turn: every call gets exactly one result, in order."""
+
+from collections.abc import Container, Sequence
+
+from stepfleet.core.messages import calls_of, results_message
+from stepfleet.core.thread import Thread
+from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
+from stepfleet.core.trace import ToolRun
+
+_MAY_HAVE_ACTED = (None, ErrorCode.TIMEOUT, ErrorCode.OUTCOME_UNKNOWN)
+
+
+def outcome_unknown(why: str) -> ToolResult:
+    return ToolResult.failure(
+        ErrorCode.OUTCOME_UNKNOWN,
+        f"The call had started when {why}. Its outcome is unknown: it may or may not have taken effect.",
+        "Check whether it took effect before you try it again, or tell the user that it needs checking.",
+    )
+
+
+def close_turn(
+    thread: Thread, calls: Sequence[ToolCall], results: Sequence[ToolResult], known: Container[str], now: float
+) -> None:
+    head = thread.head
+    usage = head.usage
+    message = thread.append(results_message(calls, results))
+    for position, result in enumerate(results):
+        name = calls[position].name
+        entry = ToolRun(now, usage.steps, name if name in known else "", message, position)
+        entry.seconds, entry.error, entry.reused = round(result.seconds, 4), result.error, result.reused
+        thread.trace.append(entry)
+        if result.error and result.error.is_fault:
+            usage.tool_errors += 1
+    usage.tool_calls += len(calls)
+    if head.turn and head.turn.once:
+        for position, signature in head.turn.once.items():
+            if results[position].error in _MAY_HAVE_ACTED:
+                head.once[signature] = (message, position)
+    head.turn = None
+    thread.results = {}
+
+
+def abandon_turn(thread: Thread, why: str, now: float) -> None:
+    """Close the open turn, if there is one, with the results that it has and the truth about the rest."""
+    if (turn := thread.head.turn) is None:
+        return
+    calls = calls_of(thread.raw_messages[-1])
+    hint = "Call it again if you still need it."
+
+    def unfinished(position: int) -> ToolResult:
+        if position in turn.unsafe:
+            return outcome_unknown(why)
+        if position in turn.started:
+            return ToolResult.failure(ErrorCode.CANCELLED, f"The call had started when {why}.", hint)
+        return ToolResult.failure(ErrorCode.NOT_STARTED, f"The call did not start, because {why}.", hint)
+
+    results = [thread.results.get(position) or unfinished(position) for position in range(len(calls))]
+    close_turn(thread, calls, results, thread.prompt.tool_names if thread.prompt else (), now)

@@ -1,0 +1,95 @@
+"""Budgets as ceilings: a call goes only if its worst case, and a wrap-up turn after it, fit what is left."""
+
+from decimal import Decimal
+
+from msgspec import Struct
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.head import Spent, WorstCase
+from stepfleet.core.model import Model
+from stepfleet.core.money import ZERO, show_usd
+from stepfleet.core.price import Price
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.usage import Usage
+from stepfleet.guards.breaker import Stop
+from stepfleet.guards.prices import worst_rates
+
+LEAST_OUTPUT = 32
+"""A call with less room than this for its reply is not worth sending."""
+AMPLE_OUTPUT = 1024
+"""The most that is kept back for the wrap-up's reply. With less room than this, a loose input bound is tightened."""
+WRAP_UP_INPUT = 160
+"""Allowed for the wrap-up's own words and for the last tool results, which are cut to fit if they must be."""
+WRAP_UP_SHARE = 20
+"""The wrap-up's reply is allowed one part in this many of a small budget."""
+
+
+def check_steps(budgets: Budgets, spent: Spent | Usage) -> Stop | None:
+    if budgets.max_steps is not None and spent.steps >= budgets.max_steps:
+        return Stop(StopReason.STEP_BUDGET, f"it has taken {spent.steps} of its {budgets.max_steps} steps")
+    return None
+
+
+def seconds_left(budgets: Budgets, spent: Spent | Usage, *, wrap_up: bool = False) -> float | None:
+    """Ordinary work ends early enough to leave the wrap-up turn 15% of the time, or 20 seconds if that is less."""
+    if (ceiling := budgets.max_seconds) is None:
+        return None
+    return ceiling - spent.seconds - (0 if wrap_up else min(0.15 * ceiling, 20))
+
+
+def out_of_time(budgets: Budgets, spent: Spent | Usage) -> Stop:
+    detail = f"it has used {spent.seconds:.1f} of its {budgets.max_seconds:g} seconds, and the rest is for wrapping up"
+    return Stop(StopReason.TIME_BUDGET, detail)
+
+
+class Terms(Struct, frozen=True):
+    """What a model can charge for one call."""
+
+    model: Model
+    price: Price | None
+
+    def fit(self, budgets: Budgets, spent: Spent | Usage, input_tokens: int, *, wrap_up: bool) -> WorstCase | Stop:
+        """The largest call with that much input that fits. Its `output_tokens` is the `max_tokens` to send."""
+        model = self.model
+        output = model.max_tokens
+        least = min(output, LEAST_OUTPUT)
+        # A wrap-up turn reads all of this call's input again, and its output too.
+        echo = 1 if model.bills_history and not wrap_up else 0
+        all_input = input_tokens if wrap_up else 2 * input_tokens + echo * WRAP_UP_INPUT
+        input_rate = output_rate = ZERO
+        if self.price:
+            longest = input_tokens + echo * (output + WRAP_UP_INPUT)
+            input_rate, output_rate = worst_rates(self.price, longest, None if wrap_up else model.cache_ttl)
+        kept_back = 0 if wrap_up else max(least, self._wrap_up_output(budgets, output_rate))
+
+        if budgets.max_tokens is not None:
+            output = min(output, (budgets.max_tokens - spent.tokens - all_input - kept_back) // (1 + echo))
+            if output < least:
+                needed = all_input + kept_back + least * (1 + echo)
+                figures = (f"{spent.tokens:,}", f"{budgets.max_tokens:,} tokens", f"{needed:,}")
+                return _no_room(StopReason.TOKEN_BUDGET, *figures, wrap_up)
+        if budgets.max_usd is not None and self.price:
+            fixed, per_token = all_input * input_rate + kept_back * output_rate, output_rate + echo * input_rate
+            room = budgets.max_usd - spent.usd - fixed
+            if room < least * per_token:
+                figures = (show_usd(spent.usd), show_usd(budgets.max_usd), show_usd(fixed + least * per_token))
+                return _no_room(StopReason.COST_BUDGET, *figures, wrap_up)
+            if room < output * per_token:
+                output = int(room // per_token)
+        return WorstCase(input_tokens, output, input_tokens * input_rate + output * output_rate if self.price else None)
+
+    def is_roomy(self, fitted: WorstCase | Stop) -> bool:
+        return isinstance(fitted, WorstCase) and fitted.output_tokens >= min(self.model.max_tokens, AMPLE_OUTPUT)
+
+    def _wrap_up_output(self, budgets: Budgets, output_rate: Decimal) -> int:
+        tokens = min(self.model.max_tokens, AMPLE_OUTPUT)
+        if budgets.max_tokens is not None:
+            tokens = min(tokens, budgets.max_tokens // WRAP_UP_SHARE)
+        if budgets.max_usd is not None and tokens * WRAP_UP_SHARE * output_rate > budgets.max_usd:
+            tokens = int(budgets.max_usd // (WRAP_UP_SHARE * output_rate))
+        return tokens
+
+
+def _no_room(reason: StopReason, used: str, ceiling: str, needed: str, wrap_up: bool) -> Stop:
+    calls = "a wrap-up turn" if wrap_up else "another call and a wrap-up turn"
+    return Stop(reason, f"it has used {used} of its {ceiling}, and {calls} could take {needed}")

@@ -1,0 +1,67 @@
+"""A chain of runs: its one ceiling, and the brief that each run leaves the next."""
+
+from hashlib import sha256
+from typing import Any
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.head import Head, Link
+from stepfleet.core.messages import blocks_of
+from stepfleet.core.policies import Chain
+from stepfleet.core.submission import Submission
+from stepfleet.core.text import cut
+from stepfleet.core.thread import Thread
+
+_BRIEF_BYTES = 4000
+
+
+def first_link(head: Head, budgets: Budgets, chain: Chain) -> Link:
+    ceiling = chain.ceiling or Budgets(*(None if one is None else one * chain.max_runs for one in _amounts(budgets)))
+    return Link(head.run_id, 1, chain.max_runs, ceiling)
+
+
+def within(budgets: Budgets, ceiling: Budgets) -> Budgets:
+    pairs = zip(_amounts(budgets), _amounts(ceiling), strict=True)
+    return Budgets(*(min((one for one in pair if one is not None), default=None) for pair in pairs))
+
+
+def next_in_chain(thread: Thread, chain: Chain, detail: str, now: float) -> Thread | None:
+    """The run that takes over, or `None` when the chain is at its length or its ceiling.
+
+    Its id depends only on this run's history, so starting it twice starts one run.
+    """
+    head, spent, link = thread.head, thread.spent, thread.head.link
+    if link is None or link.number >= link.max_runs:
+        return None
+    used = (spent.steps, spent.tokens, spent.usd, spent.seconds)
+    left: list[Any] = [None if had is None else had - one for had, one in zip(_amounts(link.left), used, strict=True)]
+    if any(one is not None and one <= 0 for one in left):
+        return None
+
+    task = blocks_of(thread.raw_messages[head.task_at])
+    brief = (
+        f"An earlier attempt at this task was stopped: {detail}. Do not repeat what it has done, and do not get stuck "
+        f"the same way. Its notes:\n{cut(head.answer, _BRIEF_BYTES)}"
+    )
+    suffix = sha256(f"{head.nonce}:{len(thread.raw_messages)}".encode()).hexdigest()[:8]
+    agent = chain.agent or head.agent
+    submission = Submission(
+        agent,
+        brief,
+        run_id=f"{link.first_run_id[:180]}.{link.number + 1}-{suffix}",
+        tenant=head.tenant,
+        tools=head.allowed_tools,
+        metadata=head.metadata,
+        stream_text=head.stream_text,
+        traceparent=head.traceparent,
+    )
+    # Added after the checks, so that a task at the size limit can still be passed on.
+    submission.task = [*(task if link.number == 1 else task[:-1]), {"type": "text", "text": brief}]
+    successor = submission.new_thread(now)
+    successor.head.link = Link(link.first_run_id, link.number + 1, link.max_runs, Budgets(*left))
+    if agent == head.agent and head.budgets:
+        successor.head.budgets = within(head.budgets, successor.head.link.left)
+    return successor
+
+
+def _amounts(budgets: Budgets) -> tuple[Any, ...]:
+    return budgets.max_steps, budgets.max_tokens, budgets.max_usd, budgets.max_seconds

@@ -1,0 +1,93 @@
+"""Spend caps for a tenant or the whole fleet, by UTC day or month.
+
+They all live in the control slot, so one script checks and reserves against every cap that applies to a call.
+"""
+
+import time
+from decimal import Decimal
+from typing import Literal
+
+from msgspec import Struct
+
+from stepfleet.core.errors import InvalidInput
+from stepfleet.core.money import dollars, from_nanos, to_nanos
+from stepfleet.core.names import check_id
+from stepfleet.queue.pausing import set_everywhere
+from stepfleet.queue.store import Store, fields
+
+Period = Literal["day", "month"]
+MAX_CAP_USD = 9_000_000  # In billionths, the most that a Lua number holds exactly.
+_FORMATS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
+
+
+class Cap(Struct):
+    tenant: str | None
+    """`None` for the fleet's."""
+    per: Period
+    usd: Decimal
+    spent: Decimal
+    reserved: Decimal = Decimal(0)
+
+
+async def set_cap(store: Store, tenant: str | None, usd: Decimal | float | str, per: Period) -> None:
+    field, amount = _field(tenant, per), dollars(usd, "a cap")
+    if amount > MAX_CAP_USD:
+        raise InvalidInput(f"a cap may be ${MAX_CAP_USD:,} at most")
+    # The flag before the cap, so that the cap never exists unheeded; and after, in case a removal cleared it between.
+    await set_everywhere(store, "capped", "1")
+    await store.call(store.control, "HSET", store.control.keys["caps"], field, int(amount * 10**9))
+    await set_everywhere(store, "capped", "1")
+
+
+async def remove_cap(store: Store, tenant: str | None, per: Period | None) -> bool:
+    """What was spent is remembered, so a cap that is set again in the same period goes on from there."""
+    key, names = store.control.keys["caps"], [_field(tenant, each) for each in ([per] if per else _FORMATS)]
+    removed = await store.call(store.control, "HDEL", key, *names)
+    if not await store.call(store.control, "HLEN", key):
+        await set_everywhere(store, "capped", "")
+        if await store.call(store.control, "HLEN", key):  # One was set meanwhile.
+            await set_everywhere(store, "capped", "1")
+    return bool(removed)
+
+
+async def list_caps(store: Store) -> list[Cap]:
+    control, caps = store.control, list[Cap]()
+    for field, limit in sorted(fields(await store.call(control, "HGETALL", control.keys["caps"])).items()):
+        period = _period(field.partition("|")[0], store.now())
+        spent, held = await store.call(
+            control, "HMGET", control.keys["spend"], f"spent|{period}|{field}", f"held|{field}"
+        )
+        caps.append(_cap(field, int(limit), int(spent or 0), int(held or 0)))
+    return caps
+
+
+async def reserve(
+    store: Store, run: str, call: str, usd: Decimal | None, tenant: str | None, seconds: float
+) -> Literal["held", "free", "wait"] | Cap:
+    """Returns the cap that has too little left, if one has. After `seconds`, a hold counts as spent."""
+    amount, now = b"" if usd is None else to_nanos(usd), store.now()
+    args = (run, call, amount, tenant or "", _period("day", now), _period("month", now), round(seconds * 1000))
+    verdict, *cap = await store.run("reserve", store.control, *args, replicated=True)
+    return _cap(cap[0].decode(), cap[1], cap[2], 0) if cap else verdict.decode()
+
+
+async def settle(store: Store, run: str, call: str, usd: Decimal | None) -> None:
+    """`None` is for a lost call: all that was held is spent."""
+    await store.run("settle", store.control, run, call, b"" if usd is None else to_nanos(usd))
+
+
+def _field(tenant: str | None, per: str) -> str:
+    if per not in _FORMATS:
+        raise InvalidInput(f"a cap is per 'day' or 'month'; got {per!r}")
+    if tenant is not None:
+        check_id(tenant, "tenant")
+    return f"{per}|{tenant or ''}"
+
+
+def _period(per: str, now: float) -> str:
+    return time.strftime(_FORMATS[per], time.gmtime(now))
+
+
+def _cap(field: str, limit: int, spent: int, held: int) -> Cap:
+    per, _, tenant = field.partition("|")
+    return Cap(tenant or None, "day" if per == "day" else "month", *map(from_nanos, (limit, spent, held)))

@@ -1,0 +1,219 @@
+"""What producers and operators use. It needs neither an agent's code nor the provider's SDK."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import aclosing
+from decimal import Decimal
+from itertools import islice
+from typing import Any, Self
+
+from stepfleet.core import continuing
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.decisions import decide
+from stepfleet.core.errors import InvalidInput
+from stepfleet.core.events import Event
+from stepfleet.core.limits import MAX_BACKLOG
+from stepfleet.core.messages import Content
+from stepfleet.core.names import check_id
+from stepfleet.core.run import Run, State
+from stepfleet.core.snapshot import FleetSnapshot, WorkerInfo
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.submission import Submission
+from stepfleet.core.thread import Thread
+from stepfleet.queue import amending, caps, pausing, presence, rate_limits, reading, submitting
+from stepfleet.queue.address import parse_address
+from stepfleet.queue.caps import Cap, Period
+from stepfleet.queue.inspect import Inspector
+from stepfleet.queue.rate_limits import RateLimit
+from stepfleet.queue.store import Store
+
+_BATCH = 500
+
+
+class Client:
+    """One client serves any number of tasks on one event loop, over two connections to each server.
+
+    `url` defaults to `STEPFLEET_REDIS`. Once connected, a call rides out `patience` seconds of Redis being away.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        patience: float = 15,
+        max_backlog: int = MAX_BACKLOG,
+    ) -> None:
+        self._address = parse_address(url, namespace)
+        self._patience = patience
+        self._max_backlog = max_backlog
+        self._store: Store | None = None
+        self._opening = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"Client({self._address.shown!r}, namespace={self._address.namespace!r})"
+
+    async def close(self) -> None:
+        store, self._store, self._opening = self._store, None, asyncio.Lock()
+        if store:
+            await store.close()
+
+    async def submit(
+        self,
+        agent: str,
+        task: Content,
+        *,
+        run_id: str | None = None,
+        budgets: Budgets | None = None,
+        tenant: str | None = None,
+        tools: Sequence[str] | None = None,
+        metadata: dict[str, Any] | None = None,
+        delay: float = 0,
+        priority: int = 0,
+        stream_text: bool = False,
+    ) -> str:
+        """Returns the run's id. The same `run_id` twice is one run. `tools` is an allowlist of names."""
+        content: Any = list(task) if isinstance(task, tuple) else task
+        allowed: Any = tools if tools is None or isinstance(tools, str) else list(tools)
+        submission = Submission(
+            agent, content, run_id, budgets, tenant, allowed, metadata, delay, priority, stream_text
+        )
+        return await self._submit(await self._open(), submission)
+
+    async def submit_many(self, submissions: Iterable[Submission]) -> list[str]:
+        """Returns the ids in order. If it raises, some were accepted: give each a `run_id`, and send them all again."""
+        store, remaining, run_ids = await self._open(), iter(submissions), list[str]()
+        while batch := list(islice(remaining, _BATCH)):
+            for result in await asyncio.gather(*(self._submit(store, each) for each in batch), return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+                run_ids.append(result)
+        return run_ids
+
+    async def get(self, run_id: str) -> Run:
+        return await reading.get(await self._open(), run_id)
+
+    async def thread(self, run_id: str) -> Thread:
+        return (await reading.load(await self._open(), run_id)).thread
+
+    async def wait(self, run_id: str, timeout: float | None = None, *, follow_chain: bool = True) -> Run:
+        """Returns when the run ends or needs a person. A `TimeoutError` says what it waits for."""
+        store = await self._open()
+        try:
+            async with asyncio.timeout(timeout):
+                while (run := await reading.wait(store, run_id)).next_run_id and follow_chain:
+                    run_id = run.next_run_id
+                return run
+        except TimeoutError:
+            run = await self.get(run_id)
+        if run.is_stopped and not (run.next_run_id and follow_chain):
+            return run
+        why = run.detail
+        if not any(run.agent in worker.agents for worker in await self.workers()):
+            why = f"no worker serves agent {run.agent}; start one with `stepfleet worker MODULE:AGENT`"
+        raise TimeoutError(f"run {run_id} is still {run.state} after {timeout:g} s" + (f": {why}" if why else ""))
+
+    async def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
+        """The run's events after that id. With `follow`, until it ends; waiting for a person is not an end."""
+        async with aclosing(reading.events(await self._open(), run_id, after, follow)) as events:
+            async for event in events:
+                yield event
+
+    async def cancel(self, run_id: str) -> Run:
+        """A run in the middle of a step ends within about a second; any other, at once. It keeps what it has."""
+        check_id(run_id, "run_id")
+        return await amending.cancel(await self._open(), run_id)
+
+    async def approve(self, run_id: str, pending_id: str, *, by: str = "", reason: str = "") -> Run:
+        """Safe to send twice. Raises `WrongState` if the call was denied or has expired."""
+        return await self._amend(run_id, lambda thread, now: decide(thread, pending_id, True, by, reason, now))
+
+    async def deny(self, run_id: str, pending_id: str, *, by: str = "", reason: str = "") -> Run:
+        """The model reads the denial, with its `reason`, as the call's result."""
+        return await self._amend(run_id, lambda thread, now: decide(thread, pending_id, False, by, reason, now))
+
+    async def resume(self, run_id: str, budgets: Budgets | None = None) -> Run:
+        """Go on from a stopped run's checkpoint. `budgets` are new ceilings, towards which its use so far counts."""
+        return await self._amend(run_id, lambda thread, now: continuing.resume(thread, budgets, now))
+
+    async def follow_up(self, run_id: str, task: Content, *, budgets: Budgets | None = None) -> Run:
+        """Add a user message to a stopped run, with a fresh budget. Mid-run, it raises `WrongState`."""
+        return await self._amend(run_id, lambda thread, now: continuing.follow_up(thread, task, budgets, now))
+
+    async def delete(self, run_id: str) -> bool:
+        """Remove a run and all its data, in any state. Returns whether it existed."""
+        check_id(run_id, "run_id")
+        return await amending.delete(await self._open(), run_id)
+
+    async def runs(
+        self,
+        *,
+        agent: str | None = None,
+        state: State | None = None,
+        reason: str | Iterable[str] | None = None,
+        since: float | None = None,
+        until: float | None = None,
+    ) -> AsyncIterator[Run]:
+        """Newest first. Times are seconds since the epoch, and apply to when a run ended, or else started or queued."""
+        try:
+            reasons = [StopReason(each) for each in ([reason] if isinstance(reason, str) else reason or ())]
+        except ValueError as error:
+            raise InvalidInput(f"{error}; the reasons are {', '.join(StopReason)}") from None
+        async for run in Inspector(await self._open()).runs(agent, state, reasons, since, until):
+            yield run
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await presence.live_workers(await self._open())
+
+    async def snapshot(self) -> FleetSnapshot:
+        return await Inspector(await self._open()).snapshot()
+
+    async def pause(self, agent: str | None = None) -> None:
+        """Hold back the new runs of one agent, or of all. Runs in flight go on."""
+        await pausing.pause(await self._open(), agent)
+
+    async def unpause(self, agent: str | None = None) -> None:
+        """Also closes that agent's breaker. With no agent, lifts every pause and closes every breaker."""
+        await pausing.unpause(await self._open(), agent)
+
+    async def set_cap(self, tenant: str | None, usd: Decimal | float | str, per: Period = "day") -> None:
+        """Cap a tenant's spend, or with `None` the fleet's. Spend counts from when a cap is first set."""
+        await caps.set_cap(await self._open(), tenant, usd, per)
+
+    async def remove_cap(self, tenant: str | None, per: Period | None = None) -> bool:
+        return await caps.remove_cap(await self._open(), tenant, per)
+
+    async def caps(self) -> list[Cap]:
+        return await caps.list_caps(await self._open())
+
+    async def set_rate_limit(self, model: str, *, requests: int | None = None, tokens: int | None = None) -> None:
+        """Limit a model's requests and tokens a minute over the whole fleet. With neither, remove its limit."""
+        await rate_limits.set_rate_limit(await self._open(), model, requests, tokens)
+
+    async def rate_limits(self) -> list[RateLimit]:
+        return await rate_limits.list_rate_limits(await self._open())
+
+    async def _open(self) -> Store:
+        if self._store is None:
+            async with self._opening:
+                if self._store is None:
+                    store = Store(self._address)
+                    await store.open(self._patience)
+                    self._store = store
+        return self._store
+
+    async def _submit(self, store: Store, submission: Submission) -> str:
+        thread = submission.new_thread(store.now())
+        delay, priority = submission.delay, submission.priority
+        await submitting.submit(store, thread, delay=delay, priority=priority, max_backlog=self._max_backlog)
+        return thread.run_id
+
+    async def _amend(self, run_id: str, change: amending.Change) -> Run:
+        return await amending.amend(await self._open(), run_id, change)

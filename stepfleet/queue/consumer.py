@@ -1,0 +1,43 @@
+"""A worker's side of its lanes: taking steps, and the chores that make steps due."""
+
+import random
+
+from msgspec import Struct
+
+from stepfleet.queue.keys import Lane
+from stepfleet.queue.lease import Delivery
+from stepfleet.queue.store import Store
+
+
+class Taken(Struct):
+    deliveries: list[Delivery]
+    more_steps: bool
+    more_new: bool
+
+
+class LaneState(Struct):
+    steps_waiting: int
+    oldest_step_seconds: float
+    has_new: bool
+    next_timer_seconds: float
+
+
+class Consumer:
+    def __init__(self, store: Store, worker: str, lease: float, retention: float) -> None:
+        self.store = store
+        self.name = f"{worker}/{round(lease * 1000)}"  # The sweep reads each worker's lease from its name.
+        self.lease = lease
+        self._retention_ms = round(retention * 1000)
+
+    async def take(self, lane: Lane, count: int, new_count: int) -> Taken:
+        entries, now, more_steps, more_new = await self.store.run("take", lane, self.name, lane.agent, count, new_count)
+        self.store.set_clock(now)
+        return Taken([Delivery.of(lane, entry) for entry in entries], bool(more_steps), bool(more_new))
+
+    async def tick(self, lane: Lane, *, may_sweep: bool) -> LaneState:
+        sweep_every = max(1, round(min(self.lease / 8, 1) * random.uniform(600, 1000)))
+        sweep_until = round((self.store.now() + self.lease / 2) * 1000) if may_sweep else 0
+        args = (lane.agent, lane.channel, sweep_every, sweep_until, self._retention_ms)
+        now, waiting, oldest, has_new, next_timer = await self.store.run("tick", lane, *args)
+        self.store.set_clock(now)
+        return LaneState(waiting, oldest / 1000, bool(has_new), next_timer / 1000)

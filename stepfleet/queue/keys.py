@@ -1,0 +1,83 @@
+"""Every key and channel name. Keys that a script touches together share a hash tag, and so a Cluster slot."""
+
+from zlib import crc32
+
+from redis.crc import key_slot
+
+_LANE = (
+    "stream",  # Steps that are due, waiting or running. Entries are deleted when acknowledged, and never trimmed.
+    "backlog",  # New runs, in the order of priority and then fairness between tenants.
+    "arrivals",  # The same runs, by the time they joined.
+    "turns",  # Each tenant's last place in the backlog.
+    "timers",  # Delayed steps and runs, by when they are due.
+    "scheduled",  # For a delayed new run: its priority and tenant.
+    "expiries",  # Runs that wait for approval, by when it expires.
+    "approvals",  # The same runs, by when they parked.
+    "handoffs",
+    "active",  # Live runs that are not in the backlog.
+    "ended",
+    "kept",  # Ended runs that do not expire.
+    "stats",
+    "sweep",  # Held briefly by whoever last looked for dead workers' steps.
+)
+_PARTITION = ("settings", "prompts", "agents", "finished")
+_CONTROL = (
+    "layout",
+    "workers",
+    "breakers",
+    "limits",
+    "buckets",
+    "caps",
+    "spend",
+    "holds",
+    "hold_expiries",
+    "trips",
+    "inbox",
+    "inbox_rejected",
+    "inbox_lock",
+)
+
+
+class Slot:
+    """Some keys with one hash tag, by the names that scripts know them by."""
+
+    def __init__(self, tag: str, names: tuple[str, ...]) -> None:
+        self.tag = f"{{{tag}}}"
+        self.number: int = key_slot(self.tag.encode())
+        self.keys = {name: f"{self.tag}:{name}".encode() for name in names}
+
+
+class Control(Slot):
+    """What belongs to the whole fleet."""
+
+    def __init__(self, namespace: str) -> None:
+        super().__init__(f"{namespace}:control", _CONTROL)
+        self.channel = f"{namespace}:control".encode()
+
+
+class Partition(Slot):
+    def __init__(self, namespace: str, index: int) -> None:
+        super().__init__(f"{namespace}:{index}", _PARTITION)
+        self.namespace = namespace
+        self.index = index
+
+    def run_keys(self, run_id: str) -> tuple[bytes, bytes]:
+        """The run's hash and its log."""
+        return f"{self.tag}:run:{run_id}".encode(), f"{self.tag}:log:{run_id}".encode()
+
+    def run_channel(self, run_id: str) -> bytes:
+        return f"{self.namespace}:run:{run_id}".encode()
+
+
+class Lane(Partition):
+    """One agent's queue in one partition."""
+
+    def __init__(self, namespace: str, index: int, agent: str) -> None:
+        super().__init__(namespace, index)
+        self.agent = agent
+        self.keys |= {name: f"{self.tag}:agent:{agent}:{name}".encode() for name in _LANE}
+        self.channel = f"{namespace}:work:{agent}:{index}".encode()
+
+
+def partition_of(run_id: str, partitions: int) -> int:
+    return crc32(run_id.encode()) % partitions

@@ -1,0 +1,165 @@
+"""One worker's hold on one run: the claim, and every write that the claim's token fences."""
+
+import secrets
+import time
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Struct, json
+
+from stepfleet.core.head import FORMAT_VERSION
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.prompt import Prompt
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.thread import Thread
+from stepfleet.core.trace import Entry
+from stepfleet.queue.checkpoint import Changes, read_thread, result_of, wait_of
+from stepfleet.queue.keys import Lane
+from stepfleet.queue.store import Argument, Store, fields
+
+
+class LeaseLost(BaseException):
+    """Another worker has the run, or it is gone. Like a cancellation, no handler of ordinary errors may catch it."""
+
+
+class Delivery(Struct, gc=False):
+    """One stream entry, delivered to this worker."""
+
+    lane: Lane
+    entry: bytes
+    run_id: str
+    step: bytes
+    since: float
+    """When it began to wait."""
+
+    @classmethod
+    def of(cls, lane: Lane, raw: Any) -> "Delivery":
+        entry, flat = raw
+        values = fields(flat)
+        since = float(values.get("since") or entry.partition(b"-")[0]) / 1000
+        return cls(lane, entry, values.get("run", b"").decode(errors="replace"), values.get("step", b""), since)
+
+
+class StoredPrompt:
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.encoded = json.encode(prompt)
+        self.hash = sha256(self.encoded).hexdigest()[:24]
+
+
+class Lease:
+    thread: Thread
+
+    def __init__(self, store: Store, consumer: str, delivery: Delivery, seconds: float) -> None:
+        self.delivery = delivery
+        self.lane = lane = delivery.lane
+        self.keys = lane.run_keys(delivery.run_id)
+        # Random, not a counter: a failover can roll a counter back and issue the same number twice.
+        self.token = f"{consumer}/{secrets.token_hex(8)}".encode()
+        self.is_held = False
+        self.crashes = 0
+        self.interrupted = ""
+        self.cancel_asked = False
+        self.capped = False
+        self.next_delivery: Delivery | None = None
+        self._store = store
+        self._consumer = consumer
+        self._seconds = seconds
+        self._run_channel = lane.run_channel(delivery.run_id)
+        self._seq = 0
+        self._unconfirmed: tuple[Argument, ...] | None = None
+
+    async def claim(self, own: StoredPrompt, tolerated_crashes: int) -> str:
+        """`claimed`, `dropped`, `newer` or `suspect`, as in claim.lua. May raise `UnreadableCheckpoint`, once held."""
+        delivery = self.delivery
+        args = (delivery.run_id, self.lane.channel, delivery.entry, delivery.step, self.token, FORMAT_VERSION)
+        reply = await self._run("claim", *args, tolerated_crashes, own.hash, b"")
+        if reply[0] == b"need_prompt":
+            reply = await self._run("claim", *args, tolerated_crashes, own.hash, own.encoded)
+        if reply[0] == b"suspect":
+            self.crashes = reply[1]
+        elif reply[0] == b"claimed":
+            self.is_held = True
+            _, flat, records, prompt, capped = reply
+            stored = fields(flat)
+            self.thread = read_thread(stored, records, own.prompt if prompt is None else prompt)
+            self._changes = Changes(self.thread)
+            self._seq = int(stored["seq"])
+            self.crashes = int(stored.get("crashes", 0))
+            self.interrupted = stored.get("interrupted", b"").decode()
+            self.cancel_asked, self.capped = "cancel" in stored, bool(capped)
+        return reply[0].decode()
+
+    async def save(self, *, before_unsafe: bool = False) -> list[Entry]:
+        """Returns the trace entries that it wrote."""
+        if self._unconfirmed:
+            await self._confirm(False)
+        written, records, entries = self._changes.take()
+        self._seq += 1
+        self._unconfirmed = (self.token, self._seq, self._run_channel, *written, *records)
+        await self._confirm(before_unsafe)
+        return entries
+
+    async def save_result(self, position: int) -> None:
+        self._changes.stored_results.add(position)
+        result = json.encode(self.thread.results[position])
+        if await self._run("save_result", self.token, self._seq, position, result) == b"refused":
+            raise LeaseLost
+
+    async def commit(self, outcome: Outcome, *, wants_next: bool) -> list[Entry]:
+        """With `wants_next`, the lease may carry over to the run's next step, and `is_held` stays true."""
+        if self._unconfirmed:
+            await self._confirm(False)
+        written, records, entries = self._changes.take()
+        self._seq += 1
+        args = (self.token, self._seq, self._run_channel, *written, self.delivery.run_id, self.lane.channel)
+        self.is_held = False  # From here on, the heartbeat's word that the lease is gone means nothing.
+        if outcome.kind == "continue":
+            reply = await self._run("advance", *args, self._consumer if wants_next else b"", *records)
+        else:
+            result = result_of(self.thread.head, outcome)
+            reply = await self._run("suspend", *args, outcome.kind, wait_of(outcome), result, *records)
+        if reply[0] == b"kept":
+            self.is_held, self.crashes, self.interrupted = True, 0, ""
+            self.cancel_asked, self.capped = bool(reply[1]), bool(reply[2])
+        elif reply[0] == b"refused":
+            raise LeaseLost
+        elif len(reply) > 1 and reply[1]:
+            self.next_delivery = Delivery.of(self.lane, reply[1])
+        return entries
+
+    async def release(self, cause: str, *, failed: bool) -> None:
+        self.is_held = False
+        await self._run("release", self.token, self.lane.channel, self.delivery.entry, cause, int(failed))
+
+    async def set_aside(self, cause: str) -> None:
+        self.is_held = False
+        result = json.encode({"stop_reason": StopReason.CRASHED, "detail": cause, "answer": ""})
+        await self._run(
+            "set_aside", self.token, self._run_channel, self.delivery.run_id, self.lane.channel, cause, result
+        )
+
+    async def _confirm(self, before_unsafe: bool) -> None:
+        """A save that a deadline cuts short stays unconfirmed, and is sent again before the next write."""
+        assert self._unconfirmed
+        for _ in range(3):
+            sent_at = time.monotonic()
+            reply = await self._store.run(
+                "save", self.lane, *self._unconfirmed, run_keys=self.keys, replicated=before_unsafe
+            )
+            if reply == b"refused":
+                raise LeaseLost
+            # If this worker froze while the reply was on its way, the reply no longer says who has the run.
+            if not before_unsafe or time.monotonic() - sent_at < self._seconds / 2:
+                self.cancel_asked = reply == b"cancelled"
+                break
+        self._unconfirmed = None
+
+    def _run(self, verb: str, *args: Argument) -> Any:
+        return self._store.run(verb, self.lane, *args, run_keys=self.keys)
+
+
+async def renew(store: Store, consumer: str, lane: Lane, leases: list[Lease]) -> list[bytes]:
+    """For each lease: `held`, `cancelled` or `lost`. An entry that is not leased yet is kept from the sweep too."""
+    args = [part for lease in leases for part in (lease.token, lease.delivery.entry)]
+    return await store.run("renew", lane, consumer, *args, more_keys=[lease.keys[0] for lease in leases])

@@ -1,0 +1,35 @@
+#!lua flags=allow-oom
+-- A producer's change to a run that no worker holds: a decision, a cancel, a resume or a follow-up. It applies only
+-- if the run has had no write since `seq - 1`, which the producer read. `outcome` is as in lib/place.lua, or 'queue'.
+-- Then: the log's new records.
+-- Returns: 'amended', 'changed' (read it again) or 'busy' (a step is under way).
+local run, log, stream, backlog, arrivals, turns, timers, scheduled, expiries, approvals, handoffs, active, ended,
+  kept, stats, settings, finished = unpack(KEYS)
+local token, seq, run_channel, head, counts, results, run_id, channel, outcome, wait, result, tenant = unpack(ARGV, 1, 12)
+-- include now
+-- include write
+-- include steps
+-- include backlog
+-- include unplace
+-- include place
+
+local written, step, lease, interrupted, amended = unpack(redis.call('HMGET', run, 'seq', 'step', 'lease', 'interrupted', 'amended'))
+if amended == token then return 'amended' end
+if lease or interrupted then return 'busy' end
+if tonumber(written) ~= seq - 1 then return 'changed' end
+
+write(counts, results, 13)
+redis.call('HSET', run, 'head', head, 'seq', seq, 'amended', token)
+redis.call('HDEL', run, 'result', 'aside', 'cancel')
+redis.call('PERSIST', run)
+redis.call('PERSIST', log)
+unplace(step, outcome == 'approval')
+step = string.format('%d', step + 1)
+if outcome == 'queue' then
+  redis.call('HSET', run, 'state', 'queued', 'step', step)
+  join_backlog(run_id, step, '0', tenant)
+else
+  redis.call('ZADD', active, now, run_id)
+  place(outcome, step, wait, result)
+end
+return 'amended'

@@ -1,0 +1,57 @@
+#!lua flags=allow-oom
+-- Leases the step that `entry` names, and returns the checkpoint. A lease still in place was a dead worker's, and
+-- counts as a crash. A run's first claim ties it to this worker's prompt.
+-- Returns: 'claimed' with the run's fields, its log, its prompt if that differs, and whether spend caps exist;
+-- 'dropped'; 'newer' (left for a newer worker); 'suspect' with its crashes (claim again with room for it);
+-- or 'need_prompt' (claim again with the prompt).
+local run, log, stream, timers, approvals, prompts, settings, stats = unpack(KEYS)
+local run_id, channel, entry, step, token, version, tolerated_crashes, prompt_hash, prompt = unpack(ARGV)
+-- include now
+-- include steps
+
+local function exists(id) return #redis.call('XRANGE', stream, id, id) > 0 end
+
+if not exists(entry) then return { 'dropped' } end
+local state, at_step, lease, leased_entry, stored_version, crashes, own_prompt =
+  unpack(redis.call('HMGET', run, 'state', 'step', 'lease', 'entry', 'version', 'crashes', 'prompt'))
+local is_twin = lease and leased_entry ~= entry and exists(leased_entry)
+if not state or state == 'done' or at_step ~= step or is_twin then
+  remove(entry)
+  return { 'dropped' }
+end
+if (tonumber(stored_version) or 0) > tonumber(version) then
+  remove(entry)
+  redis.call('ZADD', timers, now + 2000, step .. ':' .. run_id)
+  return { 'newer' }
+end
+
+crashes = tonumber(crashes) or 0
+if lease and lease ~= token then
+  crashes = crashes + 1
+  local cause = 'worker ' .. string.match(lease, '^[^/]*') .. ' died or froze'
+  redis.call('HSET', run, 'crashes', crashes, 'interrupted', cause)
+  redis.call('HDEL', run, 'lease')
+  redis.call('HINCRBY', stats, 'takeovers', 1)
+end
+if crashes > tonumber(tolerated_crashes) then return { 'suspect', crashes } end
+
+if not own_prompt then
+  if redis.call('HEXISTS', prompts, prompt_hash) == 0 then
+    if prompt == '' then return { 'need_prompt' } end
+    redis.call('HSET', prompts, prompt_hash, prompt)
+  end
+  own_prompt = prompt_hash
+end
+redis.call('HSET', run, 'lease', token, 'entry', entry, 'state', 'running', 'prompt', own_prompt)
+if state == 'parked' then
+  redis.call('ZREM', approvals, run_id)
+  redis.call('HDEL', run, 'result')
+end
+local records = redis.pcall('LRANGE', log, 0, -1)
+return {
+  'claimed',
+  redis.call('HGETALL', run),
+  records.err and {} or records,
+  own_prompt ~= prompt_hash and (redis.call('HGET', prompts, own_prompt) or ''),
+  redis.call('HEXISTS', settings, 'capped'),
+}

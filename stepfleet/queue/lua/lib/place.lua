@@ -1,0 +1,39 @@
+-- Needs: run, log, timers, expiries, approvals, handoffs, active, ended, kept, settings, finished, now, run_id,
+-- run_channel, and lib/steps.
+local WEEK = 7 * 86400000
+
+-- `outcome` is continue, delay, approval, hand_off, finish or keep (finish, and never expire). `wait` is the
+-- milliseconds of a delay, or until an approval expires. `result` is the JSON that producers read.
+local function place(outcome, step, wait, result)
+  local state = 'done'
+  if outcome == 'continue' then
+    state = 'running'
+    enqueue(run_id, step)
+  elseif outcome == 'delay' then
+    state = 'waiting'
+    redis.call('ZADD', timers, now + wait, step .. ':' .. run_id)
+  elseif outcome == 'approval' then
+    state = 'parked'
+    redis.call('ZADD', approvals, 'NX', now, run_id)
+    if wait ~= '' then redis.call('ZADD', expiries, now + wait, step .. ':' .. run_id) end
+  elseif outcome == 'hand_off' then
+    state = 'parked'
+    redis.call('ZADD', handoffs, 'NX', now, run_id)
+  end
+  redis.call('HSET', run, 'state', state, 'step', step)
+  if result ~= '' then redis.call('HSET', run, 'result', result) end
+  if state == 'done' then
+    local retention = redis.call('HGET', settings, 'retention') or string.format('%d', WEEK)
+    redis.call('HDEL', run, 'cancel', 'entry', 'lease', 'crashes', 'interrupted')
+    redis.call('ZREM', active, run_id)
+    redis.call('ZADD', outcome == 'keep' and kept or ended, now, run_id)
+    -- The stream exists only once a service has asked for it.
+    local oldest = string.format('%d', math.max(0, now - retention))
+    redis.call('XADD', finished, 'NOMKSTREAM', 'MINID', '~', oldest, '*', 'run', run_id)
+    if outcome == 'finish' then
+      redis.call('PEXPIRE', run, retention)
+      redis.call('PEXPIRE', log, retention)
+    end
+  end
+  redis.pcall('PUBLISH', run_channel, state)
+end

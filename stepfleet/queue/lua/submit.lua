@@ -1,0 +1,30 @@
+#!lua
+-- Stores a new run, and puts it in the backlog or, with a delay, among the timers. Refused when memory is full.
+-- Then: the log's first records.
+-- Returns: 'created', 'exists' with the stored head and first message, or 'full'.
+local run, log, backlog, arrivals, turns, timers, scheduled, active, stats, agents = unpack(KEYS)
+local run_id, agent, channel, version, head, priority, tenant, delay, max_backlog = unpack(ARGV, 1, 9)
+-- include now
+-- include backlog
+
+local stored = redis.call('HMGET', run, 'head', 'agent')
+if stored[2] then
+  redis.call('HSET', run, 'agent', stored[2]) -- A write, so that a WAIT after a repeat has something to wait for.
+  return { 'exists', stored[1], redis.call('LINDEX', log, 0) }
+end
+if redis.call('ZCARD', backlog) + redis.call('HLEN', scheduled) >= tonumber(max_backlog) then return { 'full' } end
+
+local state = delay == '0' and 'queued' or 'waiting'
+redis.call('HSET', run, 'agent', agent, 'version', version, 'state', state, 'step', 0, 'seq', 0, 'head', head)
+redis.call('DEL', log)
+redis.call('RPUSH', log, unpack(ARGV, 10))
+if state == 'queued' then
+  join_backlog(run_id, 0, priority, tenant)
+else
+  redis.call('ZADD', timers, now + delay, '0:' .. run_id)
+  redis.call('HSET', scheduled, '0:' .. run_id, priority .. ':' .. tenant)
+  redis.call('ZADD', active, now, run_id)
+end
+redis.call('SADD', agents, agent)
+redis.call('HINCRBY', stats, 'submitted', 1)
+return { 'created' }

@@ -1,0 +1,23 @@
+#!lua flags=allow-oom
+-- Commits a step after which the run is delayed, parked or finished (lib/place.lua). Needs the lease.
+-- Then: the log's new records.
+-- Returns: 'committed' or 'refused'.
+local run, log, stream, timers, expiries, approvals, handoffs, active, ended, kept, stats, settings, finished =
+  unpack(KEYS)
+local token, seq, run_channel, head, counts, results, run_id, channel, outcome, wait, result = unpack(ARGV, 1, 11)
+-- include now
+-- include write
+-- include steps
+-- include place
+
+local lease, entry, step, cancel, committed = unpack(redis.call('HMGET', run, 'lease', 'entry', 'step', 'cancel', 'committed'))
+if lease ~= token then return { committed == token and 'committed' or 'refused' } end
+
+write(counts, results, 12)
+remove(entry)
+redis.call('HSET', run, 'head', head, 'seq', seq, 'committed', token)
+redis.call('HDEL', run, 'lease', 'interrupted', 'crashes')
+-- A cancel that came during this step must not wait out a delay or a person.
+if cancel and outcome ~= 'finish' and outcome ~= 'keep' then outcome, result = 'continue', '' end
+place(outcome, string.format('%d', step + 1), wait, result)
+return { 'committed' }

@@ -1,0 +1,90 @@
+"""Wake-ups over Pub/Sub, on one connection however many listen. They are hints: every listener also polls."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio.connection import Connection
+
+from stepfleet.core.errors import StepfleetError
+from stepfleet.queue.wire import Wire
+
+Listener = Callable[[bytes], None]
+
+
+class Notifier:
+    """A listener is also called, with no message, once its subscription is live: it may have missed one before."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self._listeners: dict[bytes, list[Listener]] = {}
+        self._changed: set[bytes] = set()
+        self._has_changes = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    @contextmanager
+    def listen(self, channel: bytes, listener: Listener) -> Iterator[None]:
+        self._listeners.setdefault(channel, []).append(listener)
+        self._change(channel)
+        try:
+            yield
+        finally:
+            self._listeners[channel].remove(listener)
+            if not self._listeners[channel]:
+                del self._listeners[channel]
+                self._change(channel)
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    def _change(self, channel: bytes) -> None:
+        self._changed.add(channel)
+        self._has_changes.set()
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._wire.topology.refresh()
+                # A Cluster passes every PUBLISH to every node, so any one will do.
+                await self._serve(self._wire.address.connection(self._wire.topology.node_for(0)))
+            except* (exceptions.RedisError, StepfleetError, OSError):
+                self._changed.clear()
+            await asyncio.sleep(0.5)
+
+    async def _serve(self, connection: Connection) -> None:
+        try:
+            async with asyncio.timeout(self._wire.address.timeout):
+                await connection.connect()
+            self._changed = set(self._listeners)
+            self._has_changes.set()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._subscribe(connection))
+                while True:
+                    reply: Any = await connection.read_response()  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
+                    kind, channel, message = reply
+                    if kind != b"unsubscribe":
+                        for listener in tuple(self._listeners.get(channel, ())):
+                            listener(message if kind == b"message" else b"")
+        finally:
+            with suppress(exceptions.RedisError, OSError):
+                await connection.disconnect(nowait=True)
+
+    async def _subscribe(self, connection: Connection) -> None:
+        while True:
+            await self._has_changes.wait()
+            self._has_changes.clear()
+            changed, self._changed = self._changed, set()
+            commands = [("SUBSCRIBE" if channel in self._listeners else "UNSUBSCRIBE", channel) for channel in changed]
+            if commands:
+                await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+
+
+async def woken(event: asyncio.Event, seconds: float) -> None:
+    """Wait until `event` is set or the time is up, and clear it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()

@@ -1,0 +1,132 @@
+"""One connection that carries all the commands of an event-loop turn as one pipeline."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio.connection import Connection
+
+Command = tuple[bytes | str | int | float, ...]
+Answer = asyncio.Future[Any]
+
+REPLICA_WAIT_MS = 1000
+
+
+class NotReplicated(exceptions.RedisError):
+    """The primary has the write, but too few replicas confirmed it in time."""
+
+
+class Pipe:
+    """Writes without waiting for earlier replies, so that Redis and this process work at the same time.
+
+    After any connection fault it fails all that it holds and stays `broken`. Whether those commands ran is unknown.
+    With `replicas`, each batch is followed by a WAIT, which only counts writes made on the same connection.
+    """
+
+    def __init__(self, connection: Connection, timeout: float, replicas: int = 0) -> None:
+        self.broken = False
+        self._connection = connection
+        self._timeout = timeout
+        self._replicas = replicas
+        self._commands: list[Command] = []
+        self._answers: list[Answer] = []
+        self._sent: deque[list[Answer]] = deque()
+        self._has_commands = asyncio.Event()
+        self._has_sent = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._task = self._loop.create_task(self._run())
+
+    def send(self, command: Command) -> Answer:
+        answer = self._loop.create_future()
+        if not self._commands:
+            self._has_commands.set()
+        self._commands.append(command)
+        self._answers.append(answer)
+        return answer
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self._fail(exceptions.ConnectionError("the connection was closed"))
+
+    async def _run(self) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self._connection.connect()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._write())
+                await self._read()
+        except Exception as error:
+            cause = _first(error)
+            known = isinstance(cause, exceptions.RedisError)
+            self._fail(cause if known else exceptions.ConnectionError(str(cause) or "no reply in time"))
+        finally:
+            self.broken = True
+            with suppress(Exception):
+                await self._connection.disconnect(nowait=True)
+
+    async def _write(self) -> None:
+        while True:
+            await self._has_commands.wait()
+            self._has_commands.clear()
+            commands, self._commands = self._commands, []
+            self._sent.append(self._answers)
+            self._answers = []
+            self._has_sent.set()
+            if self._replicas:
+                commands.append(("WAIT", self._replicas, REPLICA_WAIT_MS))
+            if not self._connection.is_connected:  # redis-py would reconnect, and replies would then be out of step.
+                raise exceptions.ConnectionError("the connection was lost")
+            await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
+
+    async def _read(self) -> None:
+        while True:
+            while not self._sent:
+                self._has_sent.clear()
+                await self._has_sent.wait()
+            answers = self._sent[0]
+            async with asyncio.timeout(self._timeout + len(answers) / 1000):
+                if self._replicas:
+                    await self._read_replicated(answers)
+                else:
+                    for answer in answers:
+                        _settle(answer, await self._reply())
+            self._sent.popleft()
+
+    async def _read_replicated(self, answers: list[Answer]) -> None:
+        replies = [await self._reply() for _ in answers]
+        confirmed = await self._reply()
+        if not isinstance(confirmed, Exception) and confirmed < self._replicas:
+            confirmed = NotReplicated(f"{confirmed} of the {self._replicas} replicas asked for confirmed the write")
+        for answer, reply in zip(answers, replies, strict=True):
+            failed = isinstance(confirmed, Exception) and not isinstance(reply, Exception)
+            _settle(answer, confirmed if failed else reply)
+
+    async def _reply(self) -> Any:
+        try:
+            return await self._connection.read_response()  # pyright: ignore[reportUnknownVariableType, reportUnknownMemberType]
+        except exceptions.ResponseError as error:
+            return error
+
+    def _fail(self, error: BaseException) -> None:
+        self.broken = True
+        for batch in (*self._sent, self._answers):
+            for answer in batch:
+                _settle(answer, error)
+
+
+def _settle(answer: Answer, reply: Any) -> None:
+    if answer.done():
+        return
+    if isinstance(reply, BaseException):
+        answer.set_exception(reply)
+    else:
+        answer.set_result(reply)
+
+
+def _first(error: Any) -> BaseException:
+    while hasattr(error, "exceptions"):
+        error = error.exceptions[0]
+    return error

@@ -1,0 +1,31 @@
+"""Which workers are alive, and what each learns of the fleet when it says so."""
+
+from msgspec import Struct, json
+
+from stepfleet.core.snapshot import WorkerInfo
+from stepfleet.queue.model_breaker import BreakerRecord, read_breakers
+from stepfleet.queue.store import Store
+
+
+class FleetNews(Struct):
+    partitions: int
+    breakers: dict[str, BreakerRecord]
+    limited_models: set[str]
+    inbox: int
+
+
+async def check_in(store: Store, info: WorkerInfo, alive_for: float, *, prune: bool) -> FleetNews:
+    args = (info.name, json.encode(info), round(alive_for * 1000), len(store.partitions), int(prune))
+    partitions, breakers, limited, inbox = await store.run("check_in", store.control, *args)
+    return FleetNews(partitions, read_breakers(breakers), {model.decode() for model in limited}, inbox)
+
+
+async def check_out(store: Store, name: str) -> None:
+    await store.call(store.control, "HDEL", store.control.keys["workers"], name)
+
+
+async def live_workers(store: Store) -> list[WorkerInfo]:
+    stored: list[bytes] = await store.call(store.control, "HVALS", store.control.keys["workers"])
+    records = [record.partition(b":") for record in stored]
+    alive = [json.decode(info, type=WorkerInfo) for until, _, info in records if int(until) > store.now() * 1000]
+    return sorted(alive, key=lambda worker: worker.name)

@@ -1,0 +1,43 @@
+"""Limits on a model's requests and tokens a minute, shared by the fleet."""
+
+from msgspec import Struct, json
+
+from stepfleet.core.errors import InvalidInput
+from stepfleet.core.names import check_id
+from stepfleet.queue.store import Store, fields
+
+
+class RateLimit(Struct):
+    model: str
+    requests: int | None = None
+    tokens: int | None = None
+
+
+async def set_rate_limit(store: Store, model: str, requests: int | None, tokens: int | None) -> None:
+    """With neither, the model's limit is removed."""
+    check_id(model, "the model's name")
+    limit = {name: value for name, value in (("requests", requests), ("tokens", tokens)) if value is not None}
+    for name, value in limit.items():
+        if type(value) is not int or not 0 < value <= 10**12:
+            raise InvalidInput(f"{name} a minute must be a whole number above zero; got {value!r}")
+    control = store.control
+    if limit:
+        await store.call(control, "HSET", control.keys["limits"], model, json.encode(limit))
+    else:
+        await store.call(control, "HDEL", control.keys["limits"], model)
+        await store.call(control, "HDEL", control.keys["buckets"], model)
+    await store.call(control, "PUBLISH", control.channel, "limits")
+
+
+async def list_rate_limits(store: Store) -> list[RateLimit]:
+    stored = fields(await store.call(store.control, "HGETALL", store.control.keys["limits"]))
+    return [RateLimit(model, **json.decode(limit)) for model, limit in sorted(stored.items())]
+
+
+async def take(store: Store, model: str, call: str, tokens: int) -> float:
+    """Take one request and its worst-case tokens. Returns 0, or the seconds until there is enough."""
+    return await store.run("throttle", store.control, model, call, 1, tokens) / 1000
+
+
+async def give_back(store: Store, model: str, call: str, requests: int, tokens: int) -> None:
+    await store.run("throttle", store.control, model, f"{call}:back", -requests, -tokens)

@@ -1,0 +1,121 @@
+"""Reading one run, now or as it changes."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from msgspec import Struct
+
+from stepfleet.core.ending import end
+from stepfleet.core.errors import NewerFormat, RunNotFound, UnreadableCheckpoint
+from stepfleet.core.events import Event, EventReader
+from stepfleet.core.names import check_id
+from stepfleet.core.run import Run, State
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.thread import Thread
+from stepfleet.queue.checkpoint import Changes, read_head, read_thread
+from stepfleet.queue.notifier import woken
+from stepfleet.queue.store import Store, fields
+
+_POLL_SECONDS = 2.0
+
+
+class Loaded(Struct):
+    thread: Thread
+    changes: Changes
+    state: State
+    seq: int
+    records: int
+
+
+def _not_found(store: Store, run_id: str) -> RunNotFound:
+    return RunNotFound(
+        f"there is no run {run_id!r} in namespace {store.address.namespace}; "
+        "check the id, or it has expired, was deleted, or was lost with Redis's data"
+    )
+
+
+async def get(store: Store, run_id: str) -> Run:
+    check_id(run_id, "run_id")
+    partition = store.partition(run_id)
+    key = partition.run_keys(run_id)[0]
+    state, agent, stored, aside = await store.call(partition, "HMGET", key, "state", "agent", "head", "aside")
+    if state is None:
+        raise _not_found(store, run_id)
+    try:
+        run = Run.of(read_head(stored), state.decode())
+    except UnreadableCheckpoint as error:
+        if isinstance(error, NewerFormat):
+            raise
+        run = Run(run_id=run_id, agent=agent.decode(), state=state.decode(), detail=str(error))
+    if aside:
+        run.stop_reason, run.detail, run.pending = StopReason.CRASHED, aside.decode(), []
+        run.answer = f"The run stopped before it finished: {run.detail}."
+    return run
+
+
+async def get_if_there(store: Store, run_id: str) -> Run | None:
+    try:
+        return await get(store, run_id)
+    except RunNotFound:
+        return None
+
+
+async def load(store: Store, run_id: str, *, watch: bool = False) -> Loaded:
+    stored, records, prompt = await _read(store, run_id, 0, watch)
+    thread = read_thread(stored, records, prompt)
+    changes = Changes(thread)
+    if "aside" in stored:  # No worker could write its end. It is stored if the run is resumed.
+        end(thread, StopReason.CRASHED, stored["aside"].decode(), store.now())
+    return Loaded(thread, changes, stored["state"].decode(), int(stored["seq"]), len(records))
+
+
+async def wait(store: Store, run_id: str) -> Run:
+    if (run := await get(store, run_id)).is_stopped:
+        return run
+    news = asyncio.Event()
+
+    def listen(state: bytes) -> None:
+        if state not in (b"running", b"waiting"):
+            news.set()
+
+    with store.notifier.listen(store.partition(run_id).run_channel(run_id), listen):
+        while not run.is_stopped:
+            await woken(news, _POLL_SECONDS * random.uniform(0.75, 1.25))
+            run = await get(store, run_id)
+    return run
+
+
+async def events(store: Store, run_id: str, after: int, follow: bool) -> AsyncGenerator[Event]:
+    loaded = await load(store, run_id, watch=follow)
+    reader, news = EventReader(loaded.thread), asyncio.Event()
+    with store.notifier.listen(store.partition(run_id).run_channel(run_id), lambda _: news.set()):
+        while True:
+            for event in reader:
+                if event.id > after:
+                    yield event
+            if loaded.state == "done" or not follow:
+                return
+            await woken(news, _POLL_SECONDS)
+            stored, records, _ = await _read(store, run_id, loaded.records, True)
+            if "aside" in stored or int(stored["seq"]) < loaded.seq:  # Or a failover has rolled it back.
+                after = max(after, reader.last_id)
+                loaded = await load(store, run_id, watch=True)
+                reader = EventReader(loaded.thread)
+            else:
+                loaded.thread.extend_from_log(records)
+                loaded.state, loaded.seq = stored["state"].decode(), int(stored["seq"])
+                loaded.records += len(records)
+
+
+async def _read(store: Store, run_id: str, first: int, watch: bool) -> tuple[dict[str, Any], list[bytes], bytes | None]:
+    check_id(run_id, "run_id")
+    partition = store.partition(run_id)
+    flat, records, prompt, now = await store.run(
+        "read", partition, first, int(watch), run_keys=partition.run_keys(run_id)
+    )
+    store.set_clock(now)
+    if "state" not in (stored := fields(flat)):
+        raise _not_found(store, run_id)
+    return stored, records, prompt

@@ -1,0 +1,108 @@
+"""One namespace on one Redis deployment: its layout, and a way to run scripts in it."""
+
+import time
+from collections.abc import Coroutine, Sequence
+from functools import cached_property
+from typing import Any
+
+from stepfleet.core.errors import ConfigError, RedisUnavailable
+from stepfleet.queue.address import Address
+from stepfleet.queue.keys import Control, Lane, Partition, Slot, partition_of
+from stepfleet.queue.notifier import Notifier
+from stepfleet.queue.scripts import script
+from stepfleet.queue.wire import Wire
+
+CLUSTER_PARTITIONS = 16
+Argument = bytes | str | int | float
+
+
+class Store:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.wire = Wire(address)
+        self.control = Control(address.namespace)
+        self.partitions: list[Partition] = []
+        self._lanes: dict[tuple[str, int], Lane] = {}
+        self._clock_offset = 0.0
+
+    async def open(self, patience: float) -> None:
+        """Fails at once if Redis cannot be reached now. Later faults are ridden out for `patience` seconds."""
+        address = self.address
+        wanted = address.partitions or (CLUSTER_PARTITIONS if address.mode == "cluster" else 1)
+        try:
+            await self._check_server()
+            self.wire.patience = min(patience, 10)
+            count, now_ms = await self.run("agree_layout", self.control, wanted)
+            if address.partitions not in (None, count):
+                raise ConfigError(
+                    f"namespace {address.namespace} has {count} partitions, fixed when it was first used; "
+                    "drop partitions= from the URL, or use another namespace"
+                )
+        except BaseException:
+            await self.close()
+            raise
+        self.partitions = [Partition(address.namespace, index) for index in range(count)]
+        self.set_clock(now_ms)
+        self.wire.patience = patience
+
+    async def close(self) -> None:
+        if "notifier" in self.__dict__:
+            await self.notifier.close()
+        await self.wire.close()
+
+    @cached_property
+    def notifier(self) -> Notifier:
+        return Notifier(self.wire)
+
+    def now(self) -> float:
+        """Redis's time, in seconds."""
+        return time.monotonic() + self._clock_offset
+
+    def set_clock(self, redis_ms: int) -> None:
+        offset = redis_ms / 1000 - time.monotonic()
+        # A reading that was slow to arrive is behind. It is followed back only a little, and forward at once.
+        self._clock_offset = max(offset, self._clock_offset - 0.005) if self._clock_offset else offset
+
+    def partition(self, run_id: str) -> Partition:
+        return self.partitions[partition_of(run_id, len(self.partitions))]
+
+    def lane(self, agent: str, index: int) -> Lane:
+        if (lane := self._lanes.get((agent, index))) is None:
+            lane = self._lanes[agent, index] = Lane(self.address.namespace, index, agent)
+        return lane
+
+    def lanes(self, agent: str) -> list[Lane]:
+        return [self.lane(agent, partition.index) for partition in self.partitions]
+
+    def run(
+        self,
+        verb: str,
+        slot: Slot,
+        *args: Argument,
+        run_keys: Sequence[bytes] = (),
+        more_keys: Sequence[bytes] = (),
+        when_full: str = "",
+        replicated: bool = False,
+    ) -> Coroutine[Any, Any, Any]:
+        """Run `lua/<verb>.lua`."""
+        lua, named = script(verb, when_full), slot.keys
+        keys = (*run_keys, *[named[name] for name in lua.key_names], *more_keys)
+        command = (b"EVALSHA", lua.sha, len(keys), *keys, *args)
+        return self.wire.call(slot.number, command, source=lua.source, replicated=replicated)
+
+    def call(self, slot: Slot, *command: Argument) -> Coroutine[Any, Any, Any]:
+        return self.wire.call(slot.number, command)
+
+    async def _check_server(self) -> None:
+        hello = fields(await self.call(self.control, "HELLO"))
+        where = self.address.shown
+        if int(hello["version"].split(b".")[0]) < 7:
+            raise RedisUnavailable(f"{where} is Redis {hello['version'].decode()}; stepfleet needs 7.0 or later")
+        if hello["mode"].decode() != self.address.mode and hello["mode"] != b"standalone":
+            mode = hello["mode"].decode()
+            raise ConfigError(f"{where} is a {mode} server; start the URL with redis+{mode}://")
+
+
+def fields(flat: Sequence[Any]) -> dict[str, Any]:
+    """A reply of names and values in turn, such as HGETALL's."""
+    return {name.decode(errors="replace"): value for name, value in zip(flat[::2], flat[1::2], strict=True)}

@@ -1,0 +1,136 @@
+"""Whether the fleet lets a model call go: the model's breaker, its rate limit, and the spend caps.
+
+None of them costs a round trip unless it is in use. The breakers and limits known here are those of the last check-in.
+"""
+
+import logging
+import secrets
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from stepfleet.core.head import Head, WorstCase
+from stepfleet.core.model import ModelError
+from stepfleet.core.money import ZERO, show_usd
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.trace import ModelTurn
+from stepfleet.guards.breaker import Stop
+from stepfleet.queue import caps, rate_limits
+from stepfleet.queue.model_breaker import BreakerRecord, tell_breaker
+from stepfleet.queue.store import Store
+from stepfleet.worker.journal import Hold
+from stepfleet.worker.model_call import explain
+
+log = logging.getLogger("stepfleet")
+HOLD_SECONDS = 900.0
+"""When a reservation that nobody settled counts as spent. Normally the run's next worker settles it within a lease."""
+
+
+class Ticket(Struct):
+    """What one admitted call has taken."""
+
+    call: str
+    tokens: int = 0
+    reserved: bool = False
+
+
+class Admission:
+    def __init__(self, store: Store) -> None:
+        self.breakers: dict[str, BreakerRecord] = {}
+        self.limited_models: Collection[str] = ()
+        self._store = store
+        self._throttled_until: dict[str, float] = {}
+
+    def room_for_new_runs(self, model: str) -> int | None:
+        """`None` is no limit. A backlog stays in the backlog while its model cannot be called."""
+        now = self._store.now()
+        if (breaker := self.breakers.get(model)) and breaker.opened_at is not None:
+            return 0 if now * 1000 < max(breaker.closed_until, breaker.probe_until) else 1
+        return 0 if now < self._throttled_until.get(model, 0) else None
+
+    def is_involved(self, model: str) -> bool:
+        return model in self.breakers or model in self.limited_models
+
+    async def admit(self, head: Head, worst: WorstCase, capped: bool) -> Ticket | Hold | Stop:
+        store, model, ticket = self._store, head.model, Ticket(secrets.token_hex(8))
+        if hold := await self._pass_breaker(model, ticket):
+            return hold
+        if model in self.limited_models:
+            tokens = worst.input_tokens + worst.output_tokens
+            if seconds := await rate_limits.take(store, model, ticket.call, tokens):
+                self._throttled_until[model] = store.now() + seconds
+                return Hold(seconds, f"the fleet's rate limit for {model}")
+            ticket.tokens = tokens
+        if capped:
+            verdict = await caps.reserve(store, _holder(head), ticket.call, worst.usd, head.tenant, HOLD_SECONDS)
+            ticket.reserved = verdict == "held"
+            if verdict not in ("held", "free"):
+                await self.settle(head, ticket, None, None)
+                if isinstance(verdict, caps.Cap):
+                    return Stop(StopReason.SPEND_CAP, _explain_cap(verdict, worst, model))
+                return Hold(0, "other calls have reserved what is left of a spend cap")
+        return ticket
+
+    async def settle(
+        self, head: Head, ticket: Ticket | None, charged: ModelTurn | None, error: ModelError | None
+    ) -> None:
+        store, model = self._store, head.model
+        lost = charged is not None and charged.ending == "lost"
+        if ticket and ticket.reserved:
+            await caps.settle(store, _holder(head), ticket.call, None if lost else (charged and charged.usd) or ZERO)
+        if ticket and ticket.tokens:
+            unused = ticket.tokens - (charged.tokens if charged else 0)
+            await rate_limits.give_back(store, model, ticket.call, 0 if charged else 1, unused)
+        call = ticket.call if ticket else secrets.token_hex(8)
+        if error and error.kind in ("passing", "account"):
+            cause = "account" if error.kind == "account" else "rate_limit" if error.retry_after else "outage"
+            self._learn(
+                model, await tell_breaker(store, model, "failure", call, cause, explain(error), error.retry_after or 0)
+            )
+        elif charged and not lost and model in self.breakers:
+            self._learn(model, await tell_breaker(store, model, "success", call))
+
+    async def settle_predecessor(self, head: Head) -> None:
+        await caps.settle(self._store, _holder(head), "", None)
+
+    def learn_all(self, breakers: dict[str, BreakerRecord]) -> None:
+        for model in {*self.breakers, *breakers}:
+            self._learn(model, breakers.get(model))
+
+    async def _pass_breaker(self, model: str, ticket: Ticket) -> Hold | None:
+        breaker = self.breakers.get(model)
+        if breaker and breaker.opened_at is not None and self.room_for_new_runs(model) != 0:
+            breaker = await tell_breaker(self._store, model, "probe", ticket.call)
+            self._learn(model, breaker)
+        if breaker is None or breaker.opened_at is None or breaker.probe == ticket.call:
+            return None
+        seconds = max(0.0, breaker.closed_until / 1000 - self._store.now())
+        cause = f"the breaker for {model} is open: {breaker.detail}"
+        return Hold(seconds, cause, provider=True, needs_person=breaker.cause == "account")
+
+    def _learn(self, model: str, breaker: BreakerRecord | None) -> None:
+        before = self.breakers.pop(model, None)
+        was_open = before is not None and before.opened_at is not None
+        if breaker:
+            self.breakers[model] = breaker
+        if breaker and breaker.opened_at is not None:
+            if not was_open:
+                log.error(
+                    "model.breaker_opened", extra={"model": model, "cause": breaker.cause, "detail": breaker.detail}
+                )
+        elif was_open:
+            log.info("model.breaker_closed", extra={"model": model})
+
+
+def _holder(head: Head) -> str:
+    return f"{head.nonce}:{head.run_id}"
+
+
+def _explain_cap(cap: caps.Cap, worst: WorstCase, model: str) -> str:
+    whose = "the fleet" if cap.tenant is None else f"tenant {cap.tenant}"
+    if worst.usd is None:
+        return f"{whose} has a spend cap, and model {model} has no price to charge to it; give the Agent a price="
+    return (
+        f"{whose} has spent {show_usd(cap.spent)} of its {show_usd(cap.usd)} cap for the {cap.per}, "
+        f"and the next call could cost {show_usd(worst.usd)}"
+    )

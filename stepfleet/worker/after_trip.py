@@ -1,0 +1,42 @@
+"""What follows a trip: the wrap-up turn, and then the agent's `on_trip`."""
+
+from stepfleet.core.clock import stop_clock
+from stepfleet.core.ending import best_answer, cancel
+from stepfleet.core.head import Breaker
+from stepfleet.core.outcome import CONTINUE, Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.trace import Parked
+from stepfleet.guards.chain import next_in_chain
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.compensation import undo_one
+from stepfleet.worker.wrap_up import wrap_up
+
+
+async def finish_gracefully(attempt: Attempt, breaker: Breaker) -> Outcome:
+    thread, head, chain = attempt.thread, attempt.head, attempt.runtime.chain
+    if breaker.state == "tripped":
+        if head.wrapped_up_at != len(thread.raw_messages) and (wait := await wrap_up(attempt, breaker)):
+            return wait
+        head.answer = best_answer(thread, breaker.detail)
+        breaker.state = "graceful_finish"
+        if chain or head.evaluation_case:
+            return CONTINUE  # What follows acts on the world, so the bill so far is committed first.
+
+    if head.evaluation_case:
+        if await undo_one(attempt, breaker):
+            return CONTINUE
+        failed = len(head.failed_compensations)
+        return attempt.end(breaker.reason, breaker.detail + (f"; {failed} calls were not undone" if failed else ""))
+    if attempt.journal.cancelled:
+        return cancel(thread, attempt.now())
+    if attempt.agent.on_trip == "hand_off":
+        stop_clock(head, attempt.now())
+        head.stop_reason, head.detail = breaker.reason, breaker.detail
+        thread.trace.append(Parked(attempt.now(), head.usage.steps, breaker.reason, breaker.detail))
+        return Outcome("hand_off")
+    # A fresh run would meet the same spend cap.
+    can_chain = breaker.reason is not StopReason.SPEND_CAP
+    if chain and can_chain and (successor := next_in_chain(thread, chain, breaker.detail, attempt.now())):
+        await attempt.journal.start(successor)
+        head.next_run_id = successor.run_id
+    return attempt.end(breaker.reason, breaker.detail)

@@ -1,0 +1,60 @@
+"""One attempt at one step: what its parts share."""
+
+from stepfleet.core import ending
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.clock import keep_time, start_clock
+from stepfleet.core.head import Breaker
+from stepfleet.core.model import Request
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.guards import breaker, budget, chain
+from stepfleet.worker.journal import Journal
+from stepfleet.worker.runtime import Runtime
+
+
+class Attempt:
+    __slots__ = ("agent", "budgets", "head", "journal", "kit", "runtime", "thread")
+
+    def __init__(self, runtime: Runtime, journal: Journal) -> None:
+        self.runtime, self.journal, self.agent = runtime, journal, runtime.agent
+        self.thread = thread = journal.thread
+        self.head = head = thread.head
+        if thread.prompt is None:
+            thread.prompt = runtime.prompt
+        self.kit = runtime.kit(thread.prompt, head.allowed_tools)
+        if head.budgets is None or (runtime.chain and head.link is None):
+            head.budgets = self._first_budgets()
+        self.budgets = head.budgets
+        if head.model != runtime.model.name:
+            head.model, head.measured = runtime.model.name, None  # Another model may count tokens differently.
+        head.stop_reason, head.detail = None, ""
+        start_clock(head, journal.now())
+
+    def now(self) -> float:
+        """The time, with the run's clock brought up to it."""
+        now = round(self.journal.now(), 3)
+        keep_time(self.head, now)
+        return now
+
+    def seconds_left(self) -> float | None:
+        self.now()
+        return budget.seconds_left(self.budgets, self.thread.spent, wrap_up=self.head.breaker is not None)
+
+    def request(self) -> Request:
+        head, model = self.head, self.runtime.model
+        return Request(
+            self.kit.prompt, self.thread.raw_messages, model.max_tokens, head.usage.steps, head.task_at, head.measured
+        )
+
+    def trip(self, stop: breaker.Stop) -> Breaker:
+        return breaker.trip(self.thread, stop, self.now(), keep_as_case=self.agent.on_trip == "fail")
+
+    def end(self, reason: StopReason, detail: str, *, answer: str = "") -> Outcome:
+        return ending.end(self.thread, reason, detail, self.now(), answer=answer)
+
+    def _first_budgets(self) -> Budgets:
+        head = self.head
+        budgets = head.budgets or self.agent.budgets
+        if self.runtime.chain and head.link is None:
+            head.link = chain.first_link(head, budgets, self.runtime.chain)
+        return chain.within(budgets, head.link.left) if head.link else budgets

@@ -1,0 +1,69 @@
+"""Telling the fleet that this worker is alive, and learning of breakers, rate limits and the inbox."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from itertools import count
+
+from stepfleet.core.errors import ConfigError
+from stepfleet.core.snapshot import WorkerInfo
+from stepfleet.queue.inbox import drain_inbox
+from stepfleet.queue.notifier import woken
+from stepfleet.queue.presence import check_in
+from stepfleet.queue.store import Store
+from stepfleet.worker.admission import Admission
+
+log = logging.getLogger("stepfleet")
+_INTERVAL = 0.5
+_PRUNE_EVERY = 60
+
+
+class CheckIns:
+    def __init__(
+        self,
+        store: Store,
+        admission: Admission,
+        info: Callable[[], WorkerInfo],
+        lease: float,
+        on_news: Callable[[], None],
+    ) -> None:
+        self._store = store
+        self._admission = admission
+        self._info = info
+        self._alive_for = max(lease, 3)
+        self._on_news = on_news
+        self._has_mail = asyncio.Event()
+        self._answered_at = 0.0
+
+    @property
+    def is_in_touch(self) -> bool:
+        return time.monotonic() - self._answered_at < self._alive_for
+
+    async def once(self, *, prune: bool = True) -> None:
+        news = await check_in(self._store, self._info(), self._alive_for, prune=prune)
+        if news.partitions != len(self._store.partitions):
+            raise ConfigError(
+                f"the namespace was made again with {news.partitions} partitions, and this worker began with "
+                f"{len(self._store.partitions)}; start the worker again"
+            )
+        self._answered_at = time.monotonic()
+        self._admission.learn_all(news.breakers)
+        self._admission.limited_models = news.limited_models
+        if news.inbox:
+            self._has_mail.set()
+        self._on_news()
+
+    async def run(self) -> None:
+        changed = asyncio.Event()
+        with self._store.notifier.listen(self._store.control.channel, lambda _: changed.set()):
+            for turn in count(1):
+                await woken(changed, _INTERVAL)
+                await self.once(prune=turn % _PRUNE_EVERY == 0)
+
+    async def serve_inbox(self) -> None:
+        while True:
+            await self._has_mail.wait()
+            self._has_mail.clear()
+            for reason in await drain_inbox(self._store, self._info().name):
+                log.warning("inbox.rejected", extra={"detail": reason})

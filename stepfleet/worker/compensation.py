@@ -1,0 +1,53 @@
+"""Undoing a failed run's calls: newest first, one a step, and once each."""
+
+from msgspec.structs import replace
+
+from stepfleet.core.head import Breaker
+from stepfleet.core.messages import calls_of
+from stepfleet.core.text import one_line
+from stepfleet.core.tool import ErrorCode, Tool, ToolCall
+from stepfleet.core.trace import Compensation, ToolRun
+from stepfleet.tools.calling import call_many
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.triage import call_context
+
+_UNCERTAIN = (ErrorCode.TIMEOUT, ErrorCode.OUTCOME_UNKNOWN, ErrorCode.CANCELLED)
+
+
+async def undo_one(attempt: Attempt, breaker: Breaker) -> bool:
+    """Returns whether there was one left. Compensations are not held to the run's time budget, which may be spent."""
+    thread, head = attempt.thread, attempt.head
+    if (found := _next(attempt)) is None:
+        return False
+    done, undo = found
+    call = calls_of(thread.raw_messages[done.message - 1])[done.position]
+    place = (done.message, done.position)
+    ok = False
+    if done.error:
+        detail = "the call's own outcome is unknown, so it was left as it is"
+    elif breaker.undoing == place and not undo.idempotent:
+        detail = "its worker stopped during the compensation, whose outcome is unknown"
+    else:
+        breaker.undoing = place
+        await attempt.journal.save(before_unsafe=True)
+        context = call_context(attempt, done.message - 1, done.position, call)
+        context = replace(context, idempotency_key=f"{context.idempotency_key}-undo")
+        (result,) = await call_many([ToolCall(undo.name, call.arguments)], [undo], context=lambda _: context)
+        ok, detail = result.error is None, one_line(result.content)
+    breaker.undoing = None
+    thread.trace.append(Compensation(attempt.now(), head.usage.steps, done.tool, *place, ok, detail))
+    if not ok:
+        head.failed_compensations.append(f"{done.tool} in step {done.step}: {detail}")
+    return True
+
+
+def _next(attempt: Attempt) -> tuple[ToolRun, Tool] | None:
+    trace = attempt.thread.trace
+    undone = {(entry.message, entry.position) for entry in trace if isinstance(entry, Compensation)}
+    for entry in reversed(trace):
+        if isinstance(entry, ToolRun) and entry.message > attempt.head.task_at and not entry.reused:
+            tool = attempt.runtime.tools.get(entry.tool)
+            may_have_acted = entry.error is None or entry.error in _UNCERTAIN
+            if tool and tool.compensate and may_have_acted and (entry.message, entry.position) not in undone:
+                return entry, tool.compensate
+    return None

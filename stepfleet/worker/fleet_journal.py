@@ -1,0 +1,80 @@
+"""The journal of a step on the fleet."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from stepfleet.core.head import WorstCase
+from stepfleet.core.model import ModelError
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.thread import Thread
+from stepfleet.core.trace import Entry, ModelTurn
+from stepfleet.guards.breaker import Stop
+from stepfleet.queue.keys import Lane
+from stepfleet.queue.lease import Lease
+from stepfleet.queue.store import Store
+from stepfleet.queue.submitting import submit
+from stepfleet.worker.admission import Admission, Ticket
+from stepfleet.worker.journal import Hold, Interruptible
+from stepfleet.worker.suspects import MAX_TRIES
+
+
+class Fleet(Struct):
+    """What all of a worker's journals share."""
+
+    store: Store
+    admission: Admission
+    wants_next: Callable[[Lane], bool]
+    on_written: Callable[[Thread, Sequence[Entry]], None]
+
+
+class FleetJournal(Interruptible):
+    """Lasts as long as its lease, which may be for several steps."""
+
+    outlasts_account_faults = True
+
+    def __init__(self, fleet: Fleet, lease: Lease) -> None:
+        self.thread = lease.thread
+        self.interrupted = lease.interrupted
+        self.out_of_tries = lease.crashes >= MAX_TRIES
+        self.cancelled = lease.cancel_asked
+        self._fleet = fleet
+        self._lease = lease
+        self._ticket: Ticket | None = None
+
+    def now(self) -> float:
+        return self._fleet.store.now()
+
+    async def save(self, *, before_unsafe: bool = False) -> None:
+        self._written(await self._lease.save(before_unsafe=before_unsafe))
+
+    async def save_result(self, position: int) -> None:
+        await self._lease.save_result(position)
+
+    async def commit(self, outcome: Outcome) -> None:
+        wants_next = not self._lease.crashes and self._fleet.wants_next(self._lease.lane)
+        self._written(await self._lease.commit(outcome, wants_next=wants_next))
+        self.interrupted = ""
+
+    async def admit(self, worst: WorstCase) -> Hold | Stop | None:
+        admission, head = self._fleet.admission, self.thread.head
+        if not self._lease.capped and not admission.is_involved(head.model):
+            return None
+        verdict = await admission.admit(head, worst, self._lease.capped)
+        if not isinstance(verdict, Ticket):
+            return verdict
+        self._ticket = verdict
+        return None
+
+    async def settle(self, charged: ModelTurn | None, error: ModelError | None) -> None:
+        admission, head = self._fleet.admission, self.thread.head
+        ticket, self._ticket = self._ticket, None
+        if ticket or error or head.model in admission.breakers:
+            await admission.settle(head, ticket, charged, error)
+
+    async def start(self, successor: Thread) -> None:
+        await submit(self._fleet.store, successor, max_backlog=None)
+
+    def _written(self, entries: Sequence[Entry]) -> None:
+        self.cancelled = self.cancelled or self._lease.cancel_asked
+        self._fleet.on_written(self.thread, entries)

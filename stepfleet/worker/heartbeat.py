@@ -1,0 +1,74 @@
+"""Renewing leases from a thread with its own loop and connection, so that a tool that blocks the worker's loop
+does not get healthy runs taken over."""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict
+from contextlib import suppress
+
+from stepfleet.core.errors import StepfleetError
+from stepfleet.queue.consumer import Consumer
+from stepfleet.queue.keys import Lane
+from stepfleet.queue.lease import renew
+from stepfleet.queue.store import Store
+from stepfleet.worker.slots import Slot, Slots
+from stepfleet.worker.watchdog import Watchdog
+
+log = logging.getLogger("stepfleet")
+_BATCH = 500
+
+
+class Heartbeat:
+    def __init__(self, consumer: Consumer, slots: Slots, watchdog: Watchdog) -> None:
+        self._consumer = consumer
+        self._slots = slots
+        self._watchdog = watchdog
+        self._worker_loop = asyncio.get_running_loop()
+        self._is_stopping = False
+        self._interval = min(consumer.lease / 5, 0.5)
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._run()), name="stepfleet-heartbeat", daemon=True
+        )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    async def _run(self) -> None:
+        store = Store(self._consumer.store.address)
+        renewing: dict[Lane, asyncio.Task[None]] = {}
+        try:
+            while not self._is_stopping:
+                self._watchdog.check()
+                by_lane: defaultdict[Lane, list[Slot]] = defaultdict(list)
+                # A worker that is stuck for good must let its runs go.
+                for slot in () if self._watchdog.is_stuck else self._slots.busy.copy():
+                    by_lane[slot.lease.lane].append(slot)
+                for lane, slots in by_lane.items():
+                    if lane not in renewing or renewing[lane].done():
+                        renewing[lane] = asyncio.create_task(self._renew(store, lane, slots))
+                await asyncio.sleep(self._interval)
+        finally:
+            for task in renewing.values():
+                task.cancel()
+            await store.close()
+
+    async def _renew(self, store: Store, lane: Lane, slots: list[Slot]) -> None:
+        for start in range(0, len(slots), _BATCH):
+            batch = slots[start : start + _BATCH]
+            try:
+                verdicts = await renew(store, self._consumer.name, lane, [slot.lease for slot in batch])
+            except StepfleetError as error:
+                log.debug("worker.heartbeat_failed", extra={"detail": str(error)})  # The next beat tries again.
+                return
+            for slot, verdict in zip(batch, verdicts, strict=True):
+                if verdict != b"held":
+                    with suppress(RuntimeError):  # The worker's loop has closed.
+                        self._worker_loop.call_soon_threadsafe(self._slots.hear, slot, verdict)

@@ -1,0 +1,76 @@
+"""All that a step knows of where it runs. The fleet's journal writes to Redis; the in-process one writes nothing."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Protocol, TypeVar
+
+from msgspec import Struct
+
+from stepfleet.core.head import WorstCase
+from stepfleet.core.model import ModelError
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.thread import Thread
+from stepfleet.core.trace import ModelTurn
+from stepfleet.guards.breaker import Stop
+
+T = TypeVar("T")
+
+
+class Hold(Struct, frozen=True):
+    """The fleet will not let a call go yet."""
+
+    seconds: float
+    cause: str
+    provider: bool = False
+    """The provider is the cause, not one of our own limits."""
+    needs_person: bool = False
+
+
+class Journal(Protocol):
+    thread: Thread
+    interrupted: str
+    """Why the last attempt at this step did not commit, if there was one."""
+    out_of_tries: bool
+    cancelled: bool
+    outlasts_account_faults: bool
+    """Whether someone is paged to fix a bad key, so that the run should wait for them."""
+
+    def now(self) -> float: ...
+
+    async def interruptible(self, work: Awaitable[T], seconds: float | None) -> T:
+        """Raises `TimeoutError` when the time is up or the run is cancelled."""
+        ...
+
+    async def save(self, *, before_unsafe: bool = False) -> None: ...
+
+    async def save_result(self, position: int) -> None: ...
+
+    async def commit(self, outcome: Outcome) -> None: ...
+
+    async def admit(self, worst: WorstCase) -> Hold | Stop | None:
+        """Ask the fleet's breaker, rate limits and spend caps. After `None`, `settle` must follow."""
+
+    async def settle(self, charged: ModelTurn | None, error: ModelError | None) -> None:
+        """`charged` is `None` for a call that was admitted but never sent."""
+
+    async def start(self, successor: Thread) -> None:
+        """Start the next run of a chain. Safe to repeat."""
+
+
+class Interruptible:
+    """A journal's `cancelled` and `interruptible`."""
+
+    cancelled = False
+    _scope: asyncio.Timeout | None = None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._scope and not self._scope.expired():
+            self._scope.reschedule(0)
+
+    async def interruptible(self, work: Awaitable[T], seconds: float | None) -> T:
+        try:
+            async with asyncio.timeout(seconds) as self._scope:
+                return await work
+        finally:
+            self._scope = None

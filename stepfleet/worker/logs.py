@@ -1,0 +1,89 @@
+"""Structured logs. Every line written during a step, a tool's own too, carries the run's id."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from json import dumps
+from typing import Any, Literal
+
+from stepfleet.core import trace
+from stepfleet.core.text import printable, redact
+from stepfleet.core.thread import Thread
+
+log = logging.getLogger("stepfleet")
+current_run: ContextVar[tuple[str, str] | None] = ContextVar("current_run", default=None)
+"""The agent and the run id."""
+
+_STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "asctime", "taskName"}
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, style: Literal["json", "text"]) -> None:
+        super().__init__()
+        self._as_json = style == "json"
+
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+        }
+        if run := current_run.get():
+            line["agent"], line["run_id"] = run
+        if not record.name.startswith("stepfleet"):
+            line["logger"] = record.name
+        line |= {name: value for name, value in record.__dict__.items() if name not in _STANDARD}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        line = {name: redact(value) if isinstance(value, str) else value for name, value in line.items()}
+        if self._as_json:
+            return dumps(line, default=lambda value: redact(str(value)))  # ASCII only, so no control code survives.
+        start, traceback = (
+            f"{line.pop('time')[11:19]} {line.pop('level'):<7} {line.pop('event')}",
+            line.pop("traceback", ""),
+        )
+        text = " ".join([start, *(f"{name}={value}" for name, value in line.items() if value not in (None, ""))])
+        return printable(text.replace("\n", "\\n") + (traceback and f"\n{traceback}"))
+
+
+def configure(style: Literal["json", "text"] = "json", level: str = "info") -> None:
+    """Send the process's logs to standard error."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(Formatter(style))
+    logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
+    logging.captureWarnings(True)
+    # At these levels, HTTP clients log every request, and their headers.
+    for chatty in ("anthropic", "httpx2", "httpcore2", "aiohttp", "mcp"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+
+
+def log_entries(thread: Thread, entries: Sequence[trace.Entry]) -> None:
+    """What an operator should hear of. Tasks, arguments, results and answers are never logged."""
+    for entry in entries:
+        kind = type(entry)
+        if kind is trace.ToolRun:
+            continue
+        match entry:
+            case trace.ModelTurn(ok=True):
+                if log.isEnabledFor(logging.DEBUG):
+                    log.debug(
+                        "step.model", extra={"step": entry.step, "tokens": entry.tokens, "seconds": entry.seconds}
+                    )
+            case trace.ModelTurn():
+                log.warning("step.model_failed", extra={"ending": entry.ending, "detail": entry.detail})
+            case trace.End():
+                usage = thread.usage
+                figures = {"steps": usage.steps, "tokens": usage.tokens, "usd": usage.usd, "seconds": usage.seconds}
+                log.info("run.ended", extra={"stop_reason": entry.reason, **figures})
+            case trace.Trip():
+                log.warning("run.tripped", extra={"reason": entry.reason, "step": entry.step})
+            case trace.Parked():
+                log.info("run.parked", extra={"reason": entry.reason})
+            case trace.Takeover():
+                log.warning("step.taken_over", extra={"detail": entry.detail})
+            case trace.Compensation(ok=False):
+                log.error("run.compensation_failed", extra={"tool": entry.tool})
+            case _:
+                pass

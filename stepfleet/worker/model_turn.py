@@ -1,0 +1,38 @@
+"""An ordinary model turn: the guards before it, the call, and what its ending means."""
+
+from collections.abc import Sequence
+
+from stepfleet.core.ending import cancel
+from stepfleet.core.limits import MAX_THREAD_BYTES
+from stepfleet.core.model import ModelError
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.tool import ToolCall
+from stepfleet.guards.breaker import Stop
+from stepfleet.worker import waiting
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.journal import Hold
+from stepfleet.worker.model_call import send
+from stepfleet.worker.planning import plan_by_count, plan_unaided
+from stepfleet.worker.replies import take_reply
+from stepfleet.worker.runtime import no_price
+
+
+async def ask_model(attempt: Attempt) -> Sequence[ToolCall] | Outcome | Stop:
+    """The calls that the model asks for, or else what follows this step."""
+    if attempt.thread.message_bytes > MAX_THREAD_BYTES:
+        return attempt.end(StopReason.CONTEXT_OVERFLOW, f"its history is over the limit of {MAX_THREAD_BYTES:,} bytes")
+    if attempt.runtime.terms.price is None and attempt.budgets.max_usd is not None:
+        return attempt.end(StopReason.MODEL_ERROR, no_price(attempt.agent.name, attempt.runtime.model.name))
+    request = attempt.request()
+    try:
+        unaided = plan_unaided(attempt, request)
+        plan = unaided or await plan_by_count(attempt, request)
+        sent = plan if isinstance(plan, Stop) else await send(attempt, request, plan, record=unaided is None)
+    except ModelError as error:
+        return waiting.after_error(attempt, error)
+    except TimeoutError:
+        return cancel(attempt.thread, attempt.now()) if attempt.journal.cancelled else waiting.out_of_time(attempt)
+    if isinstance(sent, Hold):
+        return waiting.after_hold(attempt, sent)
+    return sent if isinstance(sent, Stop) else take_reply(attempt, *sent)

@@ -1,0 +1,23 @@
+"""Accounting for an attempt that did not commit."""
+
+from stepfleet.core.head import WorstCase
+from stepfleet.core.trace import Takeover
+from stepfleet.guards.ledger import charge_lost
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.planning import plan_unaided
+
+
+async def recover(attempt: Attempt) -> None:
+    """Charge the call that may have been in flight, and save that before another is made.
+
+    Most calls leave no record before they are sent, which saves a round trip. Their worst case is a pure function of
+    the checkpoint, so it is worked out again here. Any other call is recorded in `head.in_flight` first.
+    """
+    head, journal = attempt.head, attempt.journal
+    attempt.thread.trace.append(Takeover(attempt.now(), head.usage.steps, journal.interrupted))
+    worst = head.in_flight
+    if worst is None and head.turn is None and head.breaker is None:
+        worst = plan_unaided(attempt, attempt.request())
+    if isinstance(worst, WorstCase):
+        charge_lost(attempt.thread, worst, journal.interrupted, attempt.now())
+    await journal.save()

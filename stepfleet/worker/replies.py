@@ -1,0 +1,80 @@
+"""What each ending of a reply does to the run."""
+
+from collections.abc import Sequence
+
+from stepfleet.core.head import Turn
+from stepfleet.core.messages import assistant_message, user_message
+from stepfleet.core.model import Measured, Reply
+from stepfleet.core.outcome import CONTINUE, Outcome
+from stepfleet.core.partial import last_words
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.text import one_line
+from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
+from stepfleet.core.trace import ModelTurn
+from stepfleet.core.typed import from_json, to_jsonable
+from stepfleet.worker.attempt import Attempt
+
+_FINAL = {
+    "refused": (StopReason.REFUSED, "the model declined to go on"),
+    "context_overflow": (StopReason.CONTEXT_OVERFLOW, "the history no longer fits the model's context window"),
+    "unusable": (StopReason.MODEL_ERROR, "the model's reply could not be used"),
+}
+
+
+def take_reply(attempt: Attempt, reply: Reply, entry: ModelTurn) -> Sequence[ToolCall] | Outcome:
+    thread, head = attempt.thread, attempt.head
+    head.usage.steps = entry.step = head.usage.steps + 1
+    head.retries, head.holds, head.failing_since = 0, 0, None
+    head.measured = Measured(len(thread.raw_messages), reply.tokens.prompt, reply.tokens.output)
+    if reply.ending in _FINAL:
+        reason, plain = _FINAL[reply.ending]
+        entry.ok, entry.detail = False, reply.detail or plain
+        return attempt.end(reason, entry.detail)
+
+    # The API refuses a history that holds an empty turn, or thinking that was cut short.
+    if reply.calls or reply.text.strip() or (reply.ending == "pause" and reply.content != b"[]"):
+        entry.message = thread.append(assistant_message(reply.content))
+    if reply.calls:
+        head.turn, head.repairs = Turn(), 0
+        if reply.ending == "cut_off":
+            thread.results = dict.fromkeys(range(len(reply.calls)), _cut_off(reply))
+        return reply.calls
+    if reply.ending == "pause":
+        return CONTINUE
+    if reply.ending == "cut_off":
+        problem = f"the reply was cut off at the output limit, after {reply.tokens.output:,} tokens"
+        return _repair(attempt, problem, "Give the whole answer again, more briefly.")
+    return _answer(attempt, reply.text)
+
+
+def _answer(attempt: Attempt, text: str) -> Outcome:
+    # The run's own prompt decides: one that began before a deploy added `output=` was never asked for JSON.
+    if attempt.agent.output is not None and attempt.kit.prompt.output_schema:
+        try:
+            attempt.head.output = to_jsonable(from_json(text, attempt.agent.output))
+        except ValueError as error:
+            problem = f"the answer does not fit the required type: {one_line(str(error), 1000)}"
+            return _repair(attempt, problem, "Reply with the corrected JSON and nothing else.")
+    if text.strip():
+        return attempt.end(StopReason.FINISHED, "", answer=text)
+    # Models often say all that they have to say beside their last calls, and then end with an empty turn.
+    attempt.head.answer, attempt.head.wrapped_up_at = last_words(attempt.thread), len(attempt.thread.raw_messages)
+    return attempt.end(StopReason.FINISHED, "the model's last turn was empty")
+
+
+def _repair(attempt: Attempt, problem: str, request: str) -> Outcome:
+    # Added even when giving up: a history that ends with the model's own turn could not be resumed.
+    attempt.thread.append(user_message(f"There is a problem: {problem}. {request}"))
+    attempt.head.repairs += 1
+    if attempt.head.repairs > attempt.agent.max_repairs:
+        return attempt.end(StopReason.MODEL_ERROR, f"after {attempt.head.repairs} tries, {problem}")
+    return CONTINUE
+
+
+def _cut_off(reply: Reply) -> ToolResult:
+    return ToolResult.failure(
+        ErrorCode.CUT_OFF,
+        f"Your reply was cut off at the output limit (max_tokens), after {reply.tokens.output:,} tokens. "
+        "Its arguments may be incomplete, so the call did not run.",
+        "Ask again with fewer calls or shorter arguments.",
+    )

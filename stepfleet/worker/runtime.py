@@ -1,0 +1,82 @@
+"""An agent made ready to run: its model open, its price found, its tools gathered."""
+
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw, Struct, json
+
+from stepfleet.core.agent import Agent, check_distinct
+from stepfleet.core.errors import ConfigError
+from stepfleet.core.model import Model
+from stepfleet.core.policies import Chain
+from stepfleet.core.prompt import Prompt
+from stepfleet.core.tool import Tool
+from stepfleet.core.typed import schema_of
+from stepfleet.guards.budget import Terms
+from stepfleet.guards.prices import list_price
+from stepfleet.tools.define import definition
+
+
+class Kit(Struct, frozen=True):
+    """One run's view of the agent: the prompt that it started with, and the tools that it may still call."""
+
+    prompt: Prompt
+    tools: Mapping[str, Tool]
+    polling: Collection[str]
+
+
+@dataclass
+class Runtime:
+    agent: Agent
+    model: Model
+    terms: Terms
+    tools: Mapping[str, Tool]
+    prompt: Prompt
+    deps: Any
+
+    def __post_init__(self) -> None:
+        self._whole_kit = self._kit(self.prompt)
+        on_trip = self.agent.on_trip
+        self.chain = on_trip if isinstance(on_trip, Chain) else Chain() if on_trip == "chain" else None
+
+    def kit(self, prompt: Prompt, allowed: Collection[str] | None) -> Kit:
+        if allowed is not None:
+            return self._kit(prompt.narrowed(allowed))
+        return self._whole_kit if prompt is self.prompt else self._kit(prompt)
+
+    def _kit(self, prompt: Prompt) -> Kit:
+        tools = {name: self.tools[name] for name in prompt.tool_names if name in self.tools}
+        return Kit(prompt, tools, frozenset(name for name, tool in tools.items() if tool.polling))
+
+
+def no_price(agent: str, model: str) -> str:
+    return (
+        f"agent {agent} has a dollar budget, but model {model} has no known price; give the Agent "
+        "price=Price(input=..., output=...) in dollars a million tokens, or budgets=Budgets(max_usd=None)"
+    )
+
+
+@asynccontextmanager
+async def open_runtime(agent: Agent, *, needs_price: bool) -> AsyncIterator[Runtime]:
+    model = agent.model
+    if isinstance(model, str):
+        from stepfleet.models.anthropic import AnthropicModel
+
+        model = AnthropicModel(model)
+    price = agent.price or model.price or list_price(model.name)
+    if price is None and needs_price:
+        raise ConfigError(no_price(agent.name, model.name))
+    output_schema = "" if agent.output is None else json.encode(schema_of(agent.output)).decode()
+
+    async with AsyncExitStack() as stack:
+        await model.open()
+        stack.push_async_callback(model.close)
+        deps = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
+        tools: list[Tool] = []
+        for each in agent.tools:
+            tools += [each] if isinstance(each, Tool) else await stack.enter_async_context(each.open())
+        check_distinct(agent.name, tools)
+        prompt = Prompt(agent.system, tuple(Raw(definition(tool)) for tool in tools), output_schema)
+        yield Runtime(agent, model, Terms(model, price), {tool.name: tool for tool in tools}, prompt, deps)

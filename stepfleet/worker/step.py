@@ -1,0 +1,42 @@
+"""One step: guards, model, save, tools, commit. Workers and `stepfleet.run` both drive this function."""
+
+from stepfleet.core.ending import cancel
+from stepfleet.core.outcome import CONTINUE, Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.guards.breaker import Stop
+from stepfleet.worker.after_trip import finish_gracefully
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.journal import Journal
+from stepfleet.worker.model_turn import ask_model
+from stepfleet.worker.recovery import recover
+from stepfleet.worker.runtime import Runtime
+from stepfleet.worker.tool_turn import run_tools
+
+
+async def step(runtime: Runtime, journal: Journal) -> Outcome:
+    attempt = Attempt(runtime, journal)
+    if journal.interrupted:
+        await recover(attempt)  # Charges what the last attempt may have spent.
+    outcome = await _work(attempt)
+    if isinstance(outcome, Stop):
+        attempt.trip(outcome)
+        outcome = CONTINUE  # The wrap-up turn is the next step.
+    attempt.now()
+    await journal.commit(outcome)
+    return outcome
+
+
+async def _work(attempt: Attempt) -> Outcome | Stop:
+    journal, head = attempt.journal, attempt.head
+    if journal.out_of_tries:
+        return attempt.end(StopReason.CRASHED, f"its step failed on every try; the last time, {journal.interrupted}")
+    if journal.cancelled and not head.evaluation_case:  # Compensations are seen through.
+        return cancel(attempt.thread, attempt.now())
+    if head.breaker:
+        return await finish_gracefully(attempt, head.breaker)
+    if head.turn:
+        return await run_tools(attempt)  # The reply was saved earlier, and is not bought again.
+    asked = await ask_model(attempt)  # The guards, then one call.
+    if isinstance(asked, Outcome | Stop):
+        return asked
+    return await run_tools(attempt, asked)  # Saves the reply before any tool starts.

@@ -1,0 +1,110 @@
+"""A turn's tools: record the intent, run them, and put their results through the guards."""
+
+from collections.abc import Awaitable, Sequence
+
+from msgspec.structs import replace
+
+from stepfleet.core.decisions import expire
+from stepfleet.core.ending import cancel, park_for_approval
+from stepfleet.core.head import Turn
+from stepfleet.core.messages import calls_of
+from stepfleet.core.outcome import CONTINUE, Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
+from stepfleet.core.trace import LoopWarning, Parked, Wait
+from stepfleet.core.turns import abandon_turn, close_turn
+from stepfleet.guards import budget, loops
+from stepfleet.guards.breaker import Stop
+from stepfleet.guards.tool_errors import check_errors
+from stepfleet.tools.calling import call_many
+from stepfleet.tools.results import fit_step
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.triage import WARNING_MARK, ask_person, call_context, triage
+from stepfleet.worker.waiting import delay
+
+
+async def run_tools(attempt: Attempt, calls: Sequence[ToolCall] = ()) -> Outcome | Stop:
+    thread, turn = attempt.thread, attempt.head.turn
+    assert turn is not None
+    calls = calls or calls_of(thread.raw_messages[-1])
+    expired = expire(thread, turn, attempt.now()) if turn.pending else ()
+    if expired and attempt.agent.approvals.on_expiry == "stop":
+        return attempt.end(StopReason.CANCELLED, f"the approval for {expired[0].tool} expired with no decision")
+    try:
+        while len(thread.results) < len(calls) and (runnable := triage(attempt, turn, calls)):
+            await _run(attempt, turn, calls, runnable)
+    except TimeoutError:
+        if attempt.journal.cancelled:
+            return cancel(thread, attempt.now())
+        abandon_turn(thread, "the run's time ran out", attempt.now())
+        return budget.out_of_time(attempt.budgets, thread.spent)
+    if turn.pending:
+        outcome = park_for_approval(thread, attempt.now())
+        thread.trace.append(Parked(attempt.now(), thread.usage.steps, StopReason.NEEDS_APPROVAL, attempt.head.detail))
+        return outcome
+    return _close(attempt, calls, [thread.results[position] for position in range(len(calls))])
+
+
+async def _run(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall], positions: list[int]) -> None:
+    journal, tools, results = attempt.journal, attempt.kit.tools, attempt.thread.results
+    started_before, unsafe_before = turn.started, turn.unsafe
+    unsafe = [position for position in positions if not tools[calls[position].name].idempotent]
+    turn.started = sorted({*started_before, *positions})
+    turn.unsafe = unsafe_before + unsafe
+    await journal.save(before_unsafe=bool(unsafe))
+    seconds = attempt.seconds_left()
+    if journal.cancelled or (seconds is not None and seconds <= 0):
+        turn.started, turn.unsafe = started_before, unsafe_before
+        raise TimeoutError
+
+    def keep(index: int, result: ToolResult) -> Awaitable[None] | None:
+        position = positions[index]
+        if position not in unsafe:
+            results[position] = result
+        elif result.error is ErrorCode.TIMEOUT and tools[calls[position].name].on_unknown == "park":
+            ask_person(attempt, turn, position, calls[position], "unknown_outcome")
+        else:
+            results[position] = result
+            if len(results) < len(calls):  # The last one is saved by the commit, which follows at once.
+                return journal.save_result(position)
+        return None
+
+    message = len(attempt.thread.raw_messages) - 1
+    running = call_many(
+        [calls[position] for position in positions],
+        tools,
+        context=lambda index: call_context(attempt, message, positions[index], calls[positions[index]]),
+        max_result_bytes=attempt.agent.max_result_bytes,
+        on_result=keep,
+    )
+    await journal.interruptible(running, seconds)
+
+
+def _close(attempt: Attempt, calls: Sequence[ToolCall], results: list[ToolResult]) -> Outcome | Stop:
+    agent, thread, head, now = attempt.agent, attempt.thread, attempt.head, attempt.now()
+    shown = fit_step(results, agent.max_step_result_bytes)
+    verdict = loops.observe(agent.loops, head.loops, calls, results, attempt.kit.polling) if agent.loops else None
+    warnings = verdict.warnings if verdict else {}
+    if warnings:
+        shown = [
+            replace(result, content=result.content + WARNING_MARK + warnings[position])
+            if position in warnings
+            else result
+            for position, result in enumerate(shown)
+        ]
+    close_turn(thread, calls, shown, attempt.runtime.tools, now)
+    if warnings:
+        thread.trace.append(LoopWarning(now, head.usage.steps, next(iter(warnings.values()))))
+
+    if stop := check_errors(agent, thread, calls, results):
+        return stop
+    if verdict and verdict.stop:
+        return Stop(StopReason.LOOP_DETECTED, verdict.stop)
+    if not (attempt.kit.polling and all(call.name in attempt.kit.polling for call in calls)):
+        head.polls = 0
+        return CONTINUE
+    head.polls += 1
+    outcome = delay(attempt, loops.poll_delay(agent.loops or loops.LoopDetector(), head.polls))
+    head.detail = "waiting: between polls"
+    thread.trace.append(Wait(now, head.usage.steps, "polling", round(outcome.seconds or 0, 3)))
+    return outcome

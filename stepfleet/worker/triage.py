@@ -1,0 +1,111 @@
+"""Which of a turn's calls may start now. The others get a result, or wait for a person."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Literal
+
+from stepfleet.core.head import Pending, Turn
+from stepfleet.core.limits import MAX_CALLS_PER_TURN
+from stepfleet.core.messages import blocks_of
+from stepfleet.core.submission import too_deep
+from stepfleet.core.tool import CallContext, ErrorCode, Tool, ToolCall, ToolResult
+from stepfleet.core.trace import ApprovalAsked, ToolRun
+from stepfleet.core.turns import outcome_unknown
+from stepfleet.core.typed import to_jsonable
+from stepfleet.guards.loops import signature
+from stepfleet.tools.calling import refuse
+from stepfleet.worker.attempt import Attempt
+
+WARNING_MARK = "\n\n[stepfleet] "
+"""Sets a loop warning off from the result that carries it."""
+
+
+def triage(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall]) -> list[int]:
+    """The positions to start."""
+    results, tools = attempt.thread.results, attempt.kit.tools
+    waiting = {each.position for each in turn.pending}
+    twins: dict[str, int] = {}
+    runnable: list[int] = []
+    for position, call in enumerate(calls):
+        tool = tools.get(call.name)
+        key = _once_key(tool, call) if tool and tool.once else ""
+        first = twins.setdefault(key, position) if key else position
+        if position in results or position in waiting:
+            continue
+        if position in turn.unsafe:
+            if tool and tool.on_unknown == "park":
+                ask_person(attempt, turn, position, call, "unknown_outcome")
+            else:
+                results[position] = outcome_unknown("its worker stopped")
+        elif position >= MAX_CALLS_PER_TURN:
+            message = f"One turn may make {MAX_CALLS_PER_TURN} calls, so this one did not run."
+            results[position] = ToolResult.failure(ErrorCode.TOO_MANY_CALLS, message, "Ask for it in the next turn.")
+        elif tool is None:
+            results[position] = _unavailable(attempt, call)
+        elif key in attempt.head.once:
+            results[position] = _stored(attempt, *attempt.head.once[key])
+        elif first != position:
+            if first in results:  # Otherwise it waits for its twin.
+                results[position] = ToolResult(results[first].content, results[first].error, reused=True)
+        elif tool.approval and position not in turn.approved:
+            if refusal := refuse(call, tools):  # Nobody is asked to approve a call that cannot run.
+                results[position] = refusal
+            else:
+                ask_person(attempt, turn, position, call, "approval")
+        else:
+            runnable.append(position)
+            if key:
+                turn.once[position] = key
+    return runnable
+
+
+def ask_person(
+    attempt: Attempt, turn: Turn, position: int, call: ToolCall, question: Literal["approval", "unknown_outcome"]
+) -> None:
+    head, now, message = attempt.head, attempt.now(), len(attempt.thread.raw_messages) - 1
+    turn.asked += 1
+    key = _call_key(attempt, message, position, call)
+    expire_after = attempt.agent.approvals.expire_after
+    expires_at = None if expire_after is None else round(now + expire_after, 3)
+    pending = Pending(f"{key[:10]}-{turn.asked}", call.name, call.arguments, position, now, expires_at, question)
+    turn.pending.append(pending)
+    attempt.thread.trace.append(
+        ApprovalAsked(now, head.usage.steps, pending.id, call.name, message, position, question, expires_at)
+    )
+
+
+def call_context(attempt: Attempt, message: int, position: int, call: ToolCall) -> CallContext:
+    head = attempt.head
+    key = _call_key(attempt, message, position, call)
+    return CallContext(head.run_id, key, head.tenant, to_jsonable(head.metadata), attempt.runtime.deps)
+
+
+def _call_key(attempt: Attempt, message: int, position: int, call: ToolCall) -> str:
+    # With the signature: after a failover has lost a reply, another call may stand in the same place.
+    head = attempt.head
+    return sha256(f"{head.run_id}:{head.nonce}:{message}:{position}:{signature(call)}".encode()).hexdigest()[:32]
+
+
+def _once_key(tool: Tool, call: ToolCall) -> str:
+    """From the arguments as the function would get them, so that two spellings of one value are one call."""
+    try:
+        if not too_deep(call.arguments):
+            return signature(ToolCall(call.name, to_jsonable(tool.parse(call.arguments))))
+    except Exception:  # The call then fails on its arguments, and says why.
+        pass
+    return signature(call)
+
+
+def _stored(attempt: Attempt, message: int, position: int) -> ToolResult:
+    content: str = blocks_of(attempt.thread.raw_messages[message])[position]["content"]
+    entries = (entry for entry in attempt.thread.trace if isinstance(entry, ToolRun))
+    error = next((entry.error for entry in entries if (entry.message, entry.position) == (message, position)), None)
+    return ToolResult(content.partition(WARNING_MARK)[0], error, reused=True)
+
+
+def _unavailable(attempt: Attempt, call: ToolCall) -> ToolResult:
+    tools = attempt.kit.tools
+    if call.name not in attempt.runtime.tools and (unknown := refuse(call, tools)):
+        return unknown
+    hint = f"Use one of: {', '.join(tools)}." if tools else "Answer without tools."
+    return ToolResult.failure(ErrorCode.NOT_ALLOWED, f"This run may not call {call.name}.", hint)

@@ -1,0 +1,82 @@
+"""The one retry layer for the provider. A run waits in Redis, so it holds no slot and is charged no step."""
+
+import random
+
+from stepfleet.core.clock import stop_clock
+from stepfleet.core.model import ModelError
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.trace import Wait
+from stepfleet.guards import budget
+from stepfleet.guards.breaker import Stop
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.journal import Hold
+from stepfleet.worker.model_call import explain
+
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0
+LONGEST_OUTAGE = 3600.0
+"""How long a run waits for the provider when its time budget is longer, or off."""
+
+
+def after_error(attempt: Attempt, error: ModelError) -> Outcome | Stop:
+    head, cause = attempt.head, explain(error)
+    if error.kind == "context_overflow":
+        return attempt.end(StopReason.CONTEXT_OVERFLOW, cause)
+    if error.kind == "rejected" or (error.kind == "account" and not attempt.journal.outlasts_account_faults):
+        return attempt.end(StopReason.MODEL_ERROR, cause)
+    head.retries += 1
+    backoff = min(FIRST_BACKOFF * 2 ** min(head.retries - 1, 10), LONGEST_BACKOFF) * random.uniform(0.6, 1)
+    if error.kind == "account":
+        outcome = _wait_for_person(attempt, backoff, cause)
+    else:
+        outcome = _wait_for_provider(attempt, error.retry_after or 0, backoff, cause)
+    if outcome.kind == "delay":
+        attempt.thread.trace.append(Wait(attempt.now(), head.usage.steps, cause, round(outcome.seconds or 0, 3)))
+    return outcome
+
+
+def after_hold(attempt: Attempt, hold: Hold) -> Outcome:
+    head = attempt.head
+    head.holds += 1
+    # Held runs look again less and less often, so that a great many of them cost little.
+    backoff = min(0.05 * 1.5 ** min(head.holds, 20), 5) * random.uniform(0.5, 1)
+    has_begun = head.retries > 0 or attempt.thread.spent.tokens > 0
+    if hold.needs_person or not has_begun:
+        return _wait_for_person(attempt, hold.seconds + backoff, hold.cause)
+    if hold.provider:
+        return _wait_for_provider(attempt, hold.seconds, backoff, hold.cause)
+    head.detail = f"waiting: {hold.cause}"
+    return delay(attempt, hold.seconds + backoff)
+
+
+def out_of_time(attempt: Attempt) -> Outcome | Stop:
+    attempt.now()
+    if attempt.head.failing_since is not None:
+        return attempt.end(StopReason.MODEL_ERROR, "the provider kept failing until the run's time ran out")
+    return budget.out_of_time(attempt.budgets, attempt.thread.spent)
+
+
+def delay(attempt: Attempt, seconds: float) -> Outcome:
+    """A wait that ends, at the latest, when the run's time does."""
+    left = attempt.seconds_left()
+    return Outcome("delay", seconds if left is None else max(0.0, min(seconds, left + 0.001)))
+
+
+def _wait_for_person(attempt: Attempt, seconds: float, cause: str) -> Outcome:
+    """Also for a run that has yet to make its first call: like the backlog, that wait is not charged."""
+    stop_clock(attempt.head, attempt.now())
+    attempt.head.detail, attempt.head.failing_since = f"waiting: {cause}", None
+    return Outcome("delay", seconds)
+
+
+def _wait_for_provider(attempt: Attempt, at_least: float, backoff: float, cause: str) -> Outcome:
+    head, now = attempt.head, attempt.now()
+    head.failing_since = head.failing_since or now
+    left = LONGEST_OUTAGE - (now - head.failing_since)
+    if (budgeted := attempt.seconds_left()) is not None:
+        left = min(left, budgeted)
+    if at_least >= left:
+        why = f"the wait of {at_least:,.0f} s is longer than the run has left" if left > 0 else "the run's time ran out"
+        return attempt.end(StopReason.MODEL_ERROR, f"{cause.rstrip('.')}; {why}. Resume it when the provider is back")
+    head.detail = f"waiting: {cause}"
+    return Outcome("delay", min(at_least + backoff, at_least + (left - at_least) * 0.9 + 0.05))

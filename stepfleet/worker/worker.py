@@ -1,0 +1,237 @@
+"""A worker: its loops put together, started, and drained."""
+
+import asyncio
+import logging
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from importlib.metadata import version
+from typing import Self
+
+from stepfleet.core.agent import Agent
+from stepfleet.core.errors import ConfigError, StepfleetError
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.snapshot import WorkerInfo
+from stepfleet.core.text import one_line, redact
+from stepfleet.core.thread import Thread
+from stepfleet.core.trace import Entry
+from stepfleet.queue.address import parse_address
+from stepfleet.queue.consumer import Consumer
+from stepfleet.queue.inspect import Inspector
+from stepfleet.queue.keys import Lane
+from stepfleet.queue.presence import check_out
+from stepfleet.queue.store import Store
+from stepfleet.tools.failures import first_cause
+from stepfleet.tools.threads import abandoned_threads
+from stepfleet.worker.admission import Admission
+from stepfleet.worker.check_ins import CheckIns
+from stepfleet.worker.chores import Chores
+from stepfleet.worker.fetcher import Fetcher
+from stepfleet.worker.fleet_journal import Fleet
+from stepfleet.worker.heartbeat import Heartbeat
+from stepfleet.worker.logs import log_entries
+from stepfleet.worker.metrics import MetricsServer, WorkerMetrics
+from stepfleet.worker.runtime import Runtime, open_runtime
+from stepfleet.worker.slots import Slots
+from stepfleet.worker.step import step
+from stepfleet.worker.watchdog import Watchdog
+
+log = logging.getLogger("stepfleet")
+STUCK_SECONDS = 120.0
+"""A loop blocked for this long, or for twice the longest tool timeout if that is more, is given up for stuck."""
+
+
+class Worker:
+    """`await worker.run()` serves until `stop`. `async with Worker(...)` does so in the background of a block.
+
+    `lease` is how long after a worker's death its steps are taken over, `grace` how long a drain lets steps finish, and
+    `retention` how long finished runs are kept, all in seconds. `on_stuck` is called from another thread.
+    """
+
+    def __init__(
+        self,
+        agents: Agent | Sequence[Agent],
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        concurrency: int = 64,
+        lease: float = 10,
+        grace: float = 30,
+        retention: float = 7 * 86_400,
+        metrics_port: int | None = None,
+        metrics_host: str = "127.0.0.1",
+        on_stuck: Callable[[], None] | None = None,
+    ) -> None:
+        self.agents = [agents] if isinstance(agents, Agent) else list(dict.fromkeys(agents))
+        if not self.agents or len({agent.name for agent in self.agents}) < len(self.agents):
+            raise ConfigError("a worker needs one or more agents, each with a name of its own")
+        for name, value, least in (
+            ("concurrency", concurrency, 1),
+            ("lease", lease, 0.2),
+            ("grace", grace, 0),
+            ("retention", retention, 1),
+        ):
+            if not least <= value <= 1e10:
+                raise ConfigError(f"{name} must be at least {least}; got {value!r}")
+        self.name = f"{re.sub(r'[^A-Za-z0-9.-]', '', socket.gethostname())[:40]}-{os.getpid()}-{secrets.token_hex(2)}"
+        self.metrics_port = metrics_port
+        self._address = parse_address(url, namespace)
+        self._concurrency, self._lease, self._grace, self._retention = concurrency, lease, grace, retention
+        self._metrics_host = metrics_host
+        self._on_stuck = on_stuck
+        self._ready, self._stopping, self._hurrying = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._fault_logged_at = float("-inf")
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(self.run())
+        try:
+            await _first_of(self._task, self._ready)
+        except BaseException:
+            self._task.cancel()
+            raise
+        if self._task.done():
+            self._task.result()
+        return self
+
+    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.stop(at_once=error is not None)
+        await self._task
+
+    def stop(self, *, at_once: bool = False) -> None:
+        """Take no more steps, and let those under way commit. After `grace`, or `at_once`, they are handed back."""
+        self._stopping.set()
+        if at_once:
+            self._hurrying.set()
+
+    async def run(self) -> None:
+        async with AsyncExitStack() as stack:
+            store = Store(self._address)
+            await store.open(patience=10)
+            stack.push_async_callback(store.close)
+            runtimes = {
+                agent.name: await stack.enter_async_context(
+                    open_runtime(agent, needs_price=agent.budgets.max_usd is not None)
+                )
+                for agent in self.agents
+            }
+            self._assemble(store, runtimes)
+            await self._check_ins.once()
+            if self.metrics_port is not None:
+                self.metrics_port = (await stack.enter_async_context(self._metrics_server(store))).port
+            for lane in self._chores:
+                stack.enter_context(store.notifier.listen(lane.channel, partial(self._fetcher.hear, lane)))
+            # From here on, an outage of Redis is waited out, however long.
+            store.wire.patience, store.wire.on_fault = float("inf"), self._on_fault
+            self._heartbeat.start()
+            stack.callback(self._heartbeat.stop)
+            await self._serve(store)
+
+    def _assemble(self, store: Store, runtimes: dict[str, Runtime]) -> None:
+        models = {name: runtime.model.name for name, runtime in runtimes.items()}
+        tools = {name: list(runtime.tools) for name, runtime in runtimes.items()}
+        self._metrics = WorkerMetrics(tools, self._concurrency, lambda: len(self._slots.busy), abandoned_threads)
+        consumer, admission = Consumer(store, self.name, self._lease, self._retention), Admission(store)
+        self._fetcher = fetcher = Fetcher(consumer, lambda agent: admission.room_for_new_runs(models[agent]))
+        lanes = [lane for name in runtimes for lane in store.lanes(name)]
+        self._chores = {lane: Chores(consumer, lane, fetcher, len(lanes)) for lane in lanes}
+        fleet = Fleet(store, admission, fetcher.wants_next, self._on_written)
+        self._slots = Slots(self._concurrency, step, runtimes, consumer, fleet, self._metrics, self._on_leave)
+
+        timeouts = [tool.timeout for runtime in runtimes.values() for tool in runtime.tools.values()]
+        self._watchdog = Watchdog(self._metrics, max(STUCK_SECONDS, 2 * max(timeouts, default=0)), self._on_stuck)
+        self._heartbeat = Heartbeat(consumer, self._slots, self._watchdog)
+        info = WorkerInfo(
+            self.name,
+            list(runtimes),
+            sorted({*models.values()}),
+            self._concurrency,
+            0,
+            version("stepfleet"),
+            store.now(),
+        )
+
+        def current_info() -> WorkerInfo:
+            info.busy, info.draining = len(self._slots.busy), self._stopping.is_set()
+            return info
+
+        self._check_ins = CheckIns(store, admission, current_info, self._lease, fetcher.wake)
+
+    def _metrics_server(self, store: Store) -> MetricsServer:
+        return MetricsServer(
+            self._metrics.registry,
+            Inspector(store).snapshot,
+            host=self._metrics_host,
+            port=self.metrics_port or 0,
+            alive=lambda: not self._watchdog.is_stuck and (self._heartbeat.is_alive or not self._ready.is_set()),
+            ready=lambda: self._ready.is_set() and self._check_ins.is_in_touch and not self._stopping.is_set(),
+        )
+
+    async def _serve(self, store: Store) -> None:
+        fetching = asyncio.create_task(self._fetcher.run(self._slots))
+        loops = [self._check_ins.run(), self._check_ins.serve_inbox(), *(each.run() for each in self._chores.values())]
+        background = [fetching, *map(asyncio.create_task, loops)]
+        try:
+            where = {
+                "redis": self._address.shown,
+                "namespace": self._address.namespace,
+                "metrics_port": self.metrics_port,
+            }
+            log.info(
+                "worker.ready", extra={"worker": self.name, "agents": [each.name for each in self.agents], **where}
+            )
+            self._ready.set()
+            await _first_of(self._stopping, *background)
+            log.info("worker.draining", extra={"steps": len(self._slots.busy), "grace": self._grace})
+            self._fetcher.stop()
+            self._slots.is_draining = True
+            background.append(draining := asyncio.create_task(self._drain(fetching)))
+            await _first_of(draining, self._hurrying, timeout=self._grace)
+        finally:
+            for task in background:
+                task.cancel()
+            await self._slots.hand_back()
+            with suppress(TimeoutError, StepfleetError):
+                async with asyncio.timeout(1):
+                    await check_out(store, self.name)
+        # A loop fails only on what waiting will not mend, such as a revoked password.
+        for failure in await asyncio.gather(*background, return_exceptions=True):
+            if isinstance(failure, Exception):
+                raise first_cause(failure)
+        log.info("worker.stopped")
+
+    async def _drain(self, fetching: asyncio.Task[None]) -> None:
+        await asyncio.wait([fetching])
+        await self._slots.finish()
+
+    def _on_written(self, thread: Thread, entries: Sequence[Entry]) -> None:
+        self._metrics.observe(thread.head.agent, thread.head.model, entries)
+        log_entries(thread, entries)
+
+    def _on_leave(self, lane: Lane, outcome: Outcome | None) -> None:
+        if outcome and outcome.kind == "continue":
+            self._fetcher.hear(lane, b"step")
+        elif outcome and outcome.seconds is not None:
+            self._chores[lane].expect_timer(outcome.seconds)
+        self._fetcher.wake()
+
+    def _on_fault(self, error: Exception) -> None:
+        self._metrics.redis_error()
+        if time.monotonic() - self._fault_logged_at > 5:
+            self._fault_logged_at = time.monotonic()
+            log.warning("worker.redis_unreachable", extra={"detail": one_line(redact(str(error)))})
+
+
+async def _first_of(*things: asyncio.Task[None] | asyncio.Event, timeout: float | None = None) -> None:
+    """Wait until a task is done or an event is set. No task is cancelled."""
+    waits = [asyncio.create_task(thing.wait()) for thing in things if isinstance(thing, asyncio.Event)]
+    tasks = [thing for thing in things if isinstance(thing, asyncio.Task)]
+    try:
+        await asyncio.wait([*waits, *tasks], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

@@ -1,0 +1,107 @@
+"""The wrap-up turn: one call with no tools, for the best answer so far.
+
+It branches off the history and is not added to it, so a resumed run goes on as if it had never been stopped.
+"""
+
+from typing import Any
+
+from msgspec import json
+
+from stepfleet.core.head import Breaker, WorstCase
+from stepfleet.core.messages import blocks_of, is_assistant, user_message
+from stepfleet.core.model import ModelError, Request
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.prompt import Prompt
+from stepfleet.core.text import cut
+from stepfleet.guards.breaker import Stop
+from stepfleet.guards.budget import AMPLE_OUTPUT
+from stepfleet.guards.ledger import note_unbilled
+from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.journal import Hold
+from stepfleet.worker.model_call import explain, send
+from stepfleet.worker.planning import plan_by_count, plan_unaided
+from stepfleet.worker.waiting import delay
+
+_ASK = (
+    "This run is being stopped ({reason}). Call no tools. Give your best answer so far, and say what is still missing."
+)
+
+
+async def wrap_up(attempt: Attempt, breaker: Breaker) -> Outcome | None:
+    """Leaves the answer in the head if the model gives one. Returns an outcome only to wait and try again."""
+    thread, head = attempt.thread, attempt.head
+    entries = len(thread.trace)
+    try:
+        request, plan = await _plan(attempt, _ASK.format(reason=breaker.reason))
+        sent = plan if isinstance(plan, Stop) else await send(attempt, request, plan, record=True)
+    except (ModelError, TimeoutError) as error:
+        if len(thread.trace) == entries:
+            why = explain(error) if isinstance(error, ModelError) else "there was no time left"
+            note_unbilled(thread, "not_sent", why, attempt.now())
+        return None
+    if isinstance(sent, Hold):
+        left = attempt.seconds_left()
+        if not sent.provider and (left is None or sent.seconds + 0.5 < left):
+            return delay(attempt, sent.seconds + 0.25)
+        note_unbilled(thread, "not_sent", sent.cause, attempt.now())
+    elif isinstance(sent, Stop):
+        note_unbilled(thread, "not_sent", f"no room: {sent.detail}", attempt.now())
+    else:
+        reply, entry = sent
+        entry.wrap_up = True
+        entry.ok = reply.ending in ("answer", "cut_off") and not reply.calls and bool(reply.text.strip())
+        if entry.ok:
+            head.answer, head.wrapped_up_at = reply.text, len(thread.raw_messages)
+        else:
+            entry.detail = "the model asked for tools" if reply.calls else reply.detail or "the model gave no answer"
+    return None
+
+
+async def _plan(attempt: Attempt, ask: str) -> tuple[Request, WorstCase | Stop]:
+    """If the whole history does not fit, the last results are cut until it does: no reply is bound to them yet."""
+    request = _request(attempt, ask, None)
+    plan = plan_unaided(attempt, request) or await plan_by_count(attempt, request)
+    if isinstance(plan, WorstCase) and plan.output_tokens >= _wanted_output(attempt):
+        return request, plan
+    limit = max((len(block["content"]) for block in _last_results(attempt)), default=0)
+    while limit > 0:
+        limit = limit // 2 if limit > 128 else 0
+        request = _request(attempt, ask, limit)
+        if isinstance(plan := plan_unaided(attempt, request), WorstCase):
+            return request, plan
+        if limit == 0:
+            plan = await plan_by_count(attempt, request)
+    assert plan is not None
+    return request, plan
+
+
+def _wanted_output(attempt: Attempt) -> int:
+    """Room for a reply below which long results are worth cutting."""
+    has_long_results = any(len(block["content"]) > AMPLE_OUTPUT for block in _last_results(attempt))
+    return min(attempt.runtime.model.max_tokens, AMPLE_OUTPUT // 4) if has_long_results else 0
+
+
+def _last_results(attempt: Attempt) -> list[dict[str, Any]]:
+    return [block for block in blocks_of(attempt.thread.raw_messages[-1]) if block["type"] == "tool_result"]
+
+
+def _request(attempt: Attempt, ask: str, result_bytes: int | None) -> Request:
+    request = attempt.request()
+    *history, last = request.messages
+    blocks: list[dict[str, Any]] = []
+    if is_assistant(last):
+        history.append(last)
+    else:
+        blocks = blocks_of(last)
+    for block in blocks:
+        if result_bytes is not None and block["type"] == "tool_result":
+            block["content"] = min(
+                block["content"], cut(block["content"], result_bytes), key=lambda t: len(json.encode(t))
+            )
+    request.messages = [*history, user_message([*blocks, {"type": "text", "text": ask}])]
+    if request.measured and request.measured.messages > len(history):
+        request.measured = None
+    # In prose, even for a typed agent: what is missing has no place in its schema.
+    request.prompt = Prompt(request.prompt.system, request.prompt.tools)
+    request.wrap_up = True
+    return request
