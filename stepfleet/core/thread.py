@@ -1,7 +1,7 @@
 """A thread: the whole state of one run."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from typing import Any
 
@@ -138,7 +138,7 @@ class Thread(Struct, repr_omit_defaults=True):
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Generator[None]:
     try:
         yield
     except UnreadableCheckpoint:

@@ -84,7 +84,7 @@ def parse_address(url: str | None, namespace: str | None = None) -> Address:
     if partitions is not None and not 1 <= partitions <= 1024:
         raise ConfigError("partitions in the Redis URL must be 1 to 1024")
     nodes = [(one.pop("host", "localhost"), one.pop("port", 26379 if mode == "sentinel" else 6379)) for one in each]
-    options = {"socket_connect_timeout": 3.0} | each[0]
+    options: dict[str, Any] = {"socket_connect_timeout": 3.0} | each[0]
     if password := os.environ.get("STEPFLEET_REDIS_PASSWORD"):
         options = {"password": password} | options
     namespace = namespace or ours.get("namespace") or os.environ.get("STEPFLEET_NAMESPACE") or DEFAULT_NAMESPACE

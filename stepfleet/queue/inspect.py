@@ -3,7 +3,6 @@
 import asyncio
 import heapq
 from collections.abc import AsyncIterator, Collection
-from typing import Any
 
 from stepfleet.core.errors import InvalidInput
 from stepfleet.core.names import check_name
@@ -119,7 +118,7 @@ def parse_info(reply: bytes) -> dict[str, str]:
 async def _merged(sources: list[AsyncIterator[tuple[float, str]]]) -> AsyncIterator[list[str]]:
     """Pages of ids, by falling score, from sources that are each in that order."""
     firsts = await asyncio.gather(*(anext(source, None) for source in sources))
-    heap: list[Any] = [(-first[0], number, first[1]) for number, first in enumerate(firsts) if first]
+    heap: list[tuple[float, int, str]] = [(-first[0], number, first[1]) for number, first in enumerate(firsts) if first]
     heapq.heapify(heap)
     page: list[str] = []
     while heap:

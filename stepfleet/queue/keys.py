@@ -44,7 +44,7 @@ class Slot:
     def __init__(self, tag: str, names: tuple[str, ...]) -> None:
         self.tag = f"{{{tag}}}"
         self.number: int = key_slot(self.tag.encode())
-        self.keys = {name: f"{self.tag}:{name}".encode() for name in names}
+        self.keys: dict[str, bytes] = {name: f"{self.tag}:{name}".encode() for name in names}
 
 
 class Control(Slot):

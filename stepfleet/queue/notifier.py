@@ -1,14 +1,14 @@
 """Wake-ups over Pub/Sub, on one connection however many listen. They are hints: every listener also polls."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from redis import exceptions
 from redis.asyncio.connection import Connection
 
 from stepfleet.core.errors import StepfleetError
+from stepfleet.queue.pipe import read_reply
 from stepfleet.queue.wire import Wire
 
 Listener = Callable[[bytes], None]
@@ -25,7 +25,7 @@ class Notifier:
         self._task = asyncio.create_task(self._run())
 
     @contextmanager
-    def listen(self, channel: bytes, listener: Listener) -> Iterator[None]:
+    def listen(self, channel: bytes, listener: Listener) -> Generator[None]:
         self._listeners.setdefault(channel, []).append(listener)
         self._change(channel)
         try:
@@ -63,8 +63,7 @@ class Notifier:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._subscribe(connection))
                 while True:
-                    reply: Any = await connection.read_response()  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
-                    kind, channel, message = reply
+                    kind, channel, message = await read_reply(connection)
                     if kind != b"unsubscribe":
                         for listener in tuple(self._listeners.get(channel, ())):
                             listener(message if kind == b"message" else b"")

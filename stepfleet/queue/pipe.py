@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
@@ -106,7 +107,7 @@ class Pipe:
 
     async def _reply(self) -> Any:
         try:
-            return await self._connection.read_response()  # pyright: ignore[reportUnknownVariableType, reportUnknownMemberType]
+            return await read_reply(self._connection)
         except exceptions.ResponseError as error:
             return error
 
@@ -115,6 +116,11 @@ class Pipe:
         for batch in (*self._sent, self._answers):
             for answer in batch:
                 _settle(answer, error)
+
+
+def read_reply(connection: Any) -> Awaitable[Any]:
+    """redis-py does not type its replies."""
+    return connection.read_response()
 
 
 def _settle(answer: Answer, reply: Any) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 from hashlib import sha1
 from importlib.resources import files
 
-_FOLDER = files(__package__) / "lua"
+_FOLDER = files("stepfleet.queue") / "lua"
 
 
 class Script:

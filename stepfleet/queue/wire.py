@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from redis import exceptions
 
@@ -59,7 +59,7 @@ class Wire:
                     raise ConfigError(
                         f"{self.address.shown} is a Cluster node; start the URL with redis+cluster://"
                     ) from None
-                asking = (redirect.host, redirect.port)
+                asking = (cast("Any", redirect).host, redirect.port)
                 if isinstance(redirect, exceptions.MovedError):
                     topology.moved(slot, asking)
                     asking = None

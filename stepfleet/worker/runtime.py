@@ -1,6 +1,6 @@
 """An agent made ready to run: its model open, its price found, its tools gathered."""
 
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -59,7 +59,7 @@ def no_price(agent: str, model: str) -> str:
 
 
 @asynccontextmanager
-async def open_runtime(agent: Agent, *, needs_price: bool) -> AsyncIterator[Runtime]:
+async def open_runtime(agent: Agent, *, needs_price: bool) -> AsyncGenerator[Runtime]:
     model = agent.model
     if isinstance(model, str):
         from stepfleet.models.anthropic import AnthropicModel
