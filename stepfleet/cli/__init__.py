@@ -1,0 +1,74 @@
+"""The `stepfleet` command. A command's module is imported only when that command is used."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from stepfleet.cli.exits import one_line_errors
+
+# Section, then command: its module and its summary.
+_SECTIONS = {
+    "Serve agents": {
+        "demo": ("demo", "Watch a local fleet survive a killed worker. No key needed."),
+        "dev": ("serving", "Start a local server and a worker."),
+        "worker": ("serving", "Run the steps of one or more agents."),
+        "exporter": ("serving", "Serve the fleet's metrics, even with no worker up."),
+    },
+    "Work with runs": {
+        "submit": ("submit", "Submit one task, or a JSON Lines file of tasks."),
+        "show": ("show", "Print a run step by step, or follow it."),
+        "runs": ("listing", "List runs by agent, state, reason and time."),
+        "cancel": ("amending", "Stop runs. They keep what they have."),
+        "resume": ("amending", "Go on with stopped runs, with more budget if given."),
+        "follow-up": ("amending", "Send another message to a run that has ended."),
+        "delete": ("amending", "Remove runs and all their data."),
+        "approvals": ("approvals", "List the calls that wait for a person."),
+        "approve": ("approvals", "Let a waiting call run."),
+        "deny": ("approvals", "Refuse a waiting call."),
+        "export": ("listing", "Write threads as JSON Lines, for evaluation."),
+    },
+    "Operate the fleet": {
+        "top": ("top", "Watch agents, backlog, workers, breakers and spend."),
+        "report": ("report", "Give loop, budget-stop and recovery rates, with advice."),
+        "pause": ("controls", "Hold back the new runs of an agent or of the fleet."),
+        "unpause": ("controls", "Lift a pause, and close the agent's breaker."),
+        "cap": ("controls", "Set, list and remove spend caps."),
+        "limit": ("controls", "Set, list and remove the rate limits of models."),
+        "doctor": ("doctor", "Check Redis and the workers, and say what to change."),
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        return getattr(import_module(f"stepfleet.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_"))
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:<9}", summary) for name, (_, summary) in section.items()])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with one_line_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with one_line_errors():
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()  # A closed pipe must show here, where it is handled, and not at exit.
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="stepfleet", message="%(package)s %(version)s")
+def main() -> None:
+    """Run LLM agents unattended on a fleet, over plain Redis."""
