@@ -1,0 +1,130 @@
+"""The faults."""
+
+import asyncio
+import os
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+import redis
+
+from faults.workers import ForkedWorker
+from stepfleet.cli.exits import Exit
+from stepfleet.testing import LocalCluster, LocalSentinel, LocalServer, StandIn, eventually
+from stepfleet.testing.stand_in import Drop, HttpError
+
+Topology = LocalServer | LocalCluster | LocalSentinel
+REPLICA_LAG = 0.3
+
+
+def primaries(topology: Topology) -> list[LocalServer]:
+    if isinstance(topology, LocalSentinel):
+        return [topology.primary]
+    return topology.nodes if isinstance(topology, LocalCluster) else [topology]
+
+
+def schedule(rng: random.Random, topology: Topology, worker_faults: int) -> list[str]:
+    """The names of the `Injector`'s methods, in the order that they strike."""
+    kills, others = worker_faults * 3 // 5, max(1, worker_faults // 25)
+    faults = ["kill"] * kills + ["freeze"] * (worker_faults - kills) + ["outage", "drop_connections"] * others
+    if isinstance(topology, LocalCluster):
+        faults += ["migrate_slot"] * max(1, others // 2)
+    if not isinstance(topology, LocalSentinel):
+        faults += ["restart_redis"] * max(1, others // 2)
+    rng.shuffle(faults)
+    if isinstance(topology, LocalSentinel):
+        faults.insert(len(faults) // 2, "fail_over")
+    return faults
+
+
+class Injector:
+    def __init__(
+        self, rng: random.Random, topology: Topology, api: StandIn, start: Callable[[], ForkedWorker], lease: float
+    ) -> None:
+        self.done = Counter()
+        self.loss_window: tuple[float, float] | None = None
+        """From when the replica stopped receiving writes until the primary died."""
+        self.workers = [start() for _ in range(3)]
+        self._rng, self._topology, self._api, self._start, self._lease = rng, topology, api, start, lease
+
+    async def strike(self, fault: str) -> None:
+        await getattr(self, fault)()
+        self.done[fault] += 1
+
+    def supervise(self) -> None:
+        """A worker that starts while Redis is down says so and exits. One that was serving never may."""
+        for number, worker in enumerate(self.workers):
+            if worker.exit_code == Exit.REDIS and not worker.was_ready:
+                self.workers[number] = self._start()
+            elif worker.exit_code is not None:
+                raise RuntimeError(f"a worker exited by itself, with code {worker.exit_code}")
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.kill()
+
+    async def kill(self) -> None:
+        victim = await self._victim()
+        victim.kill()
+        self.workers[self.workers.index(victim)] = self._start()
+
+    async def freeze(self) -> None:
+        victim = await self._victim()
+        victim.freeze()
+        asyncio.get_running_loop().call_later(self._lease * self._rng.uniform(1.3, 2.2), victim.thaw)
+
+    async def outage(self) -> None:
+        faults = [HttpError(529), HttpError(500), HttpError(429, headers={"retry-after": "1"}), Drop()]
+        self._api.fail(faults[self.done["outage"] % len(faults)])
+        await asyncio.sleep(self._rng.uniform(0.3, 1.5))
+        self._api.fail(None)
+
+    async def drop_connections(self) -> None:
+        for server in primaries(self._topology):
+            with server.client() as admin:
+                admin.client_kill_filter(_type="normal")
+                admin.client_kill_filter(_type="pubsub")
+
+    async def restart_redis(self) -> None:
+        server = self._rng.choice(primaries(self._topology))
+        server.kill()
+        await asyncio.sleep(self._rng.uniform(0, 1))
+        await asyncio.to_thread(server.start)
+
+    async def migrate_slot(self) -> None:
+        cluster = self._topology
+        await eventually(lambda: all(_is_serving(node) for node in cluster.nodes), 60)
+        tag = "control" if self.done["migrate_slot"] == 1 else self._rng.randrange(16)
+        await asyncio.to_thread(cluster.migrate_slot, cluster.slot_of(f"{{stepfleet:{tag}}}"))
+
+    async def fail_over(self) -> None:
+        """On loopback a replica is never behind, so it is cut off first: there is then something to lose."""
+        group = self._topology
+        old, new = group.primary, group.replica
+        cut_at = time.time()
+        os.kill(new.pid, signal.SIGSTOP)
+        try:
+            with old.client() as admin:
+                admin.client_kill_filter(_type="replica")
+            await asyncio.sleep(REPLICA_LAG)
+            old.kill()
+            self.loss_window = (cut_at, time.time())
+        finally:
+            os.kill(new.pid, signal.SIGCONT)
+        await eventually(lambda: group.primary is new, 120, what="the replica's promotion")
+        await asyncio.to_thread(old.start)
+
+    async def _victim(self) -> ForkedWorker:
+        """One worker is always left awake, to take over."""
+        self.supervise()
+        await eventually(lambda: sum(not worker.is_frozen for worker in self.workers) > 1, 60)
+        return self._rng.choice([worker for worker in self.workers if not worker.is_frozen])
+
+
+def _is_serving(node: LocalServer) -> bool:
+    with suppress(redis.RedisError), node.client() as admin:
+        return admin.cluster("INFO")["cluster_state"] == "ok"
+    return False

@@ -1,0 +1,56 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "examples").glob("*.md")])
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"# (\w+\.py)\n")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name_of)
+def test_every_python_block_runs(page, tmp_path, redis_server, redis_url, stand_in):
+    env = os.environ | stand_in.env | {"STEPFLEET_REDIS": redis_url}
+    if "STEPFLEET_SERVER" not in env:
+        env["STEPFLEET_SERVER"] = str(redis_server.program)
+    for number, code in enumerate(BLOCK.findall(page.read_text()), 1):
+        named = FILE_NAME.match(code)
+        script = tmp_path / (named[1] if named else f"block_{number}.py")
+        script.write_text(code)
+        runner = ["-m", "pytest", "-q", "-p", "no:cacheprovider"] if script.name.startswith("test_") else []
+        done = subprocess.run(
+            [sys.executable, *runner, script.name], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == 0, f"block {number}:\n{code}\n{done.stdout}\n{done.stderr}"
+        redis_server.client().flushall()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_relative_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{name_of(page)}: {path}#{anchor}")
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"docs/{page.name}" not in readme] == []
