@@ -34,7 +34,7 @@ class Inspector:
 
     async def snapshot(self) -> FleetSnapshot:
         store, control = self._store, self._store.control
-        _, now = await store.run("agree_layout", control, len(store.partitions))
+        _, now = await store.run("agree_layout", control, len(store.partitions), 1)
         store.set_clock(now)
         workers = await live_workers(store)
         names = sorted(await known_agents(store) | {agent for worker in workers for agent in worker.agents})

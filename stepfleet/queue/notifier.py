@@ -1,6 +1,7 @@
 """Wake-ups over Pub/Sub, on one connection however many listen. They are hints: every listener also polls."""
 
 import asyncio
+import random
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 
@@ -22,6 +23,7 @@ class Notifier:
         self._listeners: dict[bytes, list[Listener]] = {}
         self._changed: set[bytes] = set()
         self._has_changes = asyncio.Event()
+        self._heard = False
         self._task = asyncio.create_task(self._run())
 
     @contextmanager
@@ -45,28 +47,32 @@ class Notifier:
         self._has_changes.set()
 
     async def _run(self) -> None:
+        topology = self._wire.topology
         while True:
             try:
-                await self._wire.topology.refresh()
-                # A Cluster passes every PUBLISH to every node, so any one will do.
-                await self._serve(self._wire.address.connection(self._wire.topology.node_for(0)))
+                await topology.refresh()
+                # A Cluster passes every PUBLISH to every node, so any one that is up will do.
+                await self._serve(self._wire.address.connection(random.choice(topology.primaries)))
             except* (exceptions.RedisError, StepfleetError, OSError):
                 self._changed.clear()
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(random.uniform(0.25, 0.5))
 
     async def _serve(self, connection: Connection) -> None:
+        timeout = self._wire.address.timeout
         try:
-            async with asyncio.timeout(self._wire.address.timeout):
+            async with asyncio.timeout(timeout):
                 await connection.connect()
             self._changed = set(self._listeners)
             self._has_changes.set()
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._subscribe(connection))
+                group.create_task(self._keep_alive(timeout))
                 while True:
-                    kind, channel, message = await read_reply(connection)
-                    if kind != b"unsubscribe":
-                        for listener in tuple(self._listeners.get(channel, ())):
-                            listener(message if kind == b"message" else b"")
+                    reply = await read_reply(connection)
+                    self._heard = True
+                    if reply[0] in (b"message", b"subscribe"):
+                        for listener in tuple(self._listeners.get(reply[1], ())):
+                            listener(reply[2] if reply[0] == b"message" else b"")
         finally:
             with suppress(exceptions.RedisError, OSError):
                 await connection.disconnect(nowait=True)
@@ -77,8 +83,16 @@ class Notifier:
             self._has_changes.clear()
             changed, self._changed = self._changed, set()
             commands = [("SUBSCRIBE" if channel in self._listeners else "UNSUBSCRIBE", channel) for channel in changed]
-            if commands:
-                await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            await connection.send_packed_command(connection.pack_commands(commands or [("PING",)]), check_health=False)
+
+    async def _keep_alive(self, timeout: float) -> None:
+        """A connection that only listens would never find out that the other end has gone without a word."""
+        while True:
+            self._heard = False
+            self._has_changes.set()  # With nothing changed, this sends a PING.
+            await asyncio.sleep(timeout)
+            if not self._heard:
+                raise exceptions.TimeoutError("no reply in time")
 
 
 async def woken(event: asyncio.Event, seconds: float) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
+from hiredis import pack_command
 from redis import exceptions
 from redis.asyncio.connection import Connection
 
@@ -13,6 +14,7 @@ Command = tuple[bytes | str | int | float, ...]
 Answer = asyncio.Future[Any]
 
 REPLICA_WAIT_MS = 1000
+_SLOWEST_BYTES_A_SECOND = 1_000_000
 
 
 class NotReplicated(exceptions.RedisError):
@@ -28,22 +30,24 @@ class Pipe:
 
     def __init__(self, connection: Connection, timeout: float, replicas: int = 0) -> None:
         self.broken = False
+        self.has_answered = False
         self._connection = connection
-        self._timeout = timeout
+        self._timeout = timeout + (REPLICA_WAIT_MS / 1000 if replicas else 0)
         self._replicas = replicas
-        self._commands: list[Command] = []
+        self._commands: list[bytes] = []
         self._answers: list[Answer] = []
-        self._sent: deque[list[Answer]] = deque()
+        self._sent: deque[tuple[list[Answer], int]] = deque()
         self._has_commands = asyncio.Event()
         self._has_sent = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._task = self._loop.create_task(self._run())
 
     def send(self, command: Command) -> Answer:
+        packed = pack_command(command)  # Here, so that a command that cannot be encoded fails alone.
         answer = self._loop.create_future()
         if not self._commands:
             self._has_commands.set()
-        self._commands.append(command)
+        self._commands.append(packed)
         self._answers.append(answer)
         return answer
 
@@ -72,29 +76,33 @@ class Pipe:
         while True:
             await self._has_commands.wait()
             self._has_commands.clear()
-            commands, self._commands = self._commands, []
-            self._sent.append(self._answers)
-            self._answers = []
-            self._has_sent.set()
+            if not self._commands or (self._replicas and self._sent):
+                continue  # One WAIT at a time: with a replica down, each would add its whole timeout to the queue.
             if self._replicas:
-                commands.append(("WAIT", self._replicas, REPLICA_WAIT_MS))
+                self._commands.append(pack_command(("WAIT", self._replicas, REPLICA_WAIT_MS)))
+            batch = b"".join(self._commands)
+            self._sent.append((self._answers, len(batch)))
+            self._commands, self._answers = [], []
+            self._has_sent.set()
             if not self._connection.is_connected:  # redis-py would reconnect, and replies would then be out of step.
                 raise exceptions.ConnectionError("the connection was lost")
-            await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
+            await self._connection.send_packed_command(batch, check_health=False)
 
     async def _read(self) -> None:
         while True:
             while not self._sent:
                 self._has_sent.clear()
                 await self._has_sent.wait()
-            answers = self._sent[0]
-            async with asyncio.timeout(self._timeout + len(answers) / 1000):
+            answers, size = self._sent[0]
+            async with asyncio.timeout(self._timeout + len(answers) / 1000 + size / _SLOWEST_BYTES_A_SECOND):
                 if self._replicas:
                     await self._read_replicated(answers)
+                    self._has_commands.set()
                 else:
                     for answer in answers:
                         _settle(answer, await self._reply())
             self._sent.popleft()
+            self.has_answered = True
 
     async def _read_replicated(self, answers: list[Answer]) -> None:
         replies = [await self._reply() for _ in answers]
@@ -113,7 +121,7 @@ class Pipe:
 
     def _fail(self, error: BaseException) -> None:
         self.broken = True
-        for batch in (*self._sent, self._answers):
+        for batch in (*(answers for answers, _ in self._sent), self._answers):
             for answer in batch:
                 _settle(answer, error)
 

@@ -17,8 +17,8 @@ class Script:
         self.source = source.encode()
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
         declared = re.search(r"^local ([\w,\s]+?) =\s+unpack\(KEYS", source, re.MULTILINE)
-        assert declared, "a script declares its keys"
-        self.key_names = [name for name in re.findall(r"\w+", declared[1]) if name not in ("run", "log")]
+        names = re.findall(r"\w+", declared[1]) if declared else []
+        self.key_names = [name for name in names if name not in ("run", "log")]
         """The keys that follow `run` and `log`, which come first where a script has them."""
 
 

@@ -25,14 +25,17 @@ class Store:
         self._lanes: dict[tuple[str, int], Lane] = {}
         self._clock_offset = 0.0
 
-    async def open(self, patience: float) -> None:
-        """Fails at once if Redis cannot be reached now. Later faults are ridden out for `patience` seconds."""
+    async def open(self, patience: float, *, read_only: bool = False) -> None:
+        """Fails at once if Redis cannot be reached now. Later faults are ridden out for `patience` seconds.
+
+        With `read_only`, a namespace that was never used is not given a layout.
+        """
         address = self.address
         wanted = address.partitions or (CLUSTER_PARTITIONS if address.mode == "cluster" else 1)
         try:
             await self._check_server()
             self.wire.patience = min(patience, 10)
-            count, now_ms = await self.run("agree_layout", self.control, wanted)
+            count, now_ms = await self.run("agree_layout", self.control, wanted, int(read_only))
             if address.partitions not in (None, count):
                 raise ConfigError(
                     f"namespace {address.namespace} has {count} partitions, fixed when it was first used; "
@@ -44,6 +47,15 @@ class Store:
         self.partitions = [Partition(address.namespace, index) for index in range(count)]
         self.set_clock(now_ms)
         self.wire.patience = patience
+
+    async def confirm_layout(self) -> None:
+        """Redis may have come back empty since `open`, and another process may have fixed another count."""
+        count, _ = await self.run("agree_layout", self.control, len(self.partitions), 0)
+        if count != len(self.partitions):
+            raise ConfigError(
+                f"namespace {self.address.namespace} was made again with {count} partitions, and this process began "
+                f"with {len(self.partitions)}; start it again"
+            )
 
     async def close(self) -> None:
         if "notifier" in self.__dict__:
@@ -83,12 +95,13 @@ class Store:
         more_keys: Sequence[bytes] = (),
         when_full: str = "",
         replicated: bool = False,
+        patience: float | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """Run `lua/<verb>.lua`."""
         lua, named = script(verb, when_full), slot.keys
         keys = (*run_keys, *[named[name] for name in lua.key_names], *more_keys)
         command = (b"EVALSHA", lua.sha, len(keys), *keys, *args)
-        return self.wire.call(slot.number, command, source=lua.source, replicated=replicated)
+        return self.wire.call(slot.number, command, source=lua.source, replicated=replicated, patience=patience)
 
     def call(self, slot: Slot, *command: Argument) -> Coroutine[Any, Any, Any]:
         return self.wire.call(slot.number, command)

@@ -1,31 +1,46 @@
 """Which server holds a hash slot."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
 from redis import exceptions
 
-from stepfleet.core.errors import ConfigError
+from stepfleet.core.errors import ConfigError, RedisUnavailable
 from stepfleet.queue.address import Address, Node
 from stepfleet.queue.pipe import Command, Pipe
 
+Ranges = list[tuple[int, int, Node]]
+
 _SLOTS = 16384
+_SHORTEST_GAP = 0.05
+_SENTINEL_GAP = 2.0
 
 
 class Topology:
+    """A lookup that fails leaves the map as it was, and holds up only the callers that asked for it."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._ranges: list[tuple[int, int, Node]] = []
+        self._ranges: Ranges = [(0, _SLOTS, address.nodes[0])] if address.mode == "standalone" else []
         self._by_slot: dict[int, Node] = {}
-        self._lock = asyncio.Lock()
-        self.stale = True
+        self._informants = list(address.nodes)
+        self._lookup: asyncio.Task[Exception | None] | None = None
+        self._looked_at = 0.0
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._ranges)
 
     @property
     def primaries(self) -> list[Node]:
         return sorted({node for _, _, node in self._ranges})
 
     def node_for(self, slot: int) -> Node:
+        # A primary that the sentinels have replaced goes on taking writes until they reach it, so no fault tells us.
+        if self._address.mode == "sentinel" and time.monotonic() - self._looked_at > _SENTINEL_GAP:
+            self.refresh_soon()
         if (node := self._by_slot.get(slot)) is None:
             node = next((node for first, last, node in self._ranges if first <= slot <= last), None)
             if node is None:
@@ -37,45 +52,69 @@ class Topology:
         self._by_slot[slot] = node
 
     async def refresh(self) -> None:
-        async with self._lock:
-            if not self.stale:  # Whoever held the lock has just done it.
-                return
-            address = self._address
-            if address.mode == "cluster":
-                self._ranges = await self._ask([*self.primaries, *address.nodes], ("CLUSTER", "SLOTS"), _cluster_ranges)
-            elif address.mode == "sentinel":
-                command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service)
-                self._ranges = await self._ask(address.nodes, command, self._sentinel_range)
-            else:
-                self._ranges = [(0, _SLOTS, address.nodes[0])]
-            self._by_slot = {}
-            self.stale = False
+        """Raises only while there is no map at all."""
+        if lookup := self.refresh_soon():
+            await asyncio.wait([lookup])
+            if not lookup.cancelled() and (failure := lookup.result()) and not self._ranges:
+                raise failure
 
-    async def _ask(
-        self, nodes: list[Node], command: Command, read: Callable[[Any, Node], list[tuple[int, int, Node]]]
-    ) -> list[tuple[int, int, Node]]:
+    async def close(self) -> None:
+        if self._lookup:
+            self._lookup.cancel()
+            await asyncio.wait([self._lookup])
+
+    def refresh_soon(self) -> asyncio.Task[Exception | None] | None:
+        if self._address.mode != "standalone" and (self._lookup is None or self._lookup.done()):
+            self._lookup = asyncio.create_task(self._look_up())
+        return self._lookup
+
+    async def _look_up(self) -> Exception | None:
+        await asyncio.sleep(self._looked_at + _SHORTEST_GAP - time.monotonic())
+        try:
+            if self._address.mode == "cluster":
+                self._ranges = await self._ask(("CLUSTER", "SLOTS"), _cluster_ranges)
+                self._informants = list(dict.fromkeys([*self._informants, *self.primaries]))
+            else:
+                command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._address.service)
+                self._ranges = await self._ask(command, self._sentinel_range)
+            self._by_slot = {}
+        except (exceptions.RedisError, ConfigError, RedisUnavailable) as failure:
+            return failure
+        finally:
+            self._looked_at = time.monotonic()
+
+    async def _ask(self, command: Command, read: Callable[[Any, Node], Ranges]) -> Ranges:
+        address = self._address
         failure: Exception = exceptions.ConnectionError("no server to ask")
-        for node in dict.fromkeys(nodes):
-            connection = self._address.connection(node, to_sentinel=self._address.mode == "sentinel")
-            pipe = Pipe(connection, min(self._address.timeout, 2))
+        for node in list(self._informants):
+            pipe = Pipe(address.connection(node, to_sentinel=address.mode == "sentinel"), min(address.timeout, 2))
             try:
                 return read(await pipe.send(command), node)
-            except (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.NoPermissionError) as error:
-                failure = error
-            except exceptions.ResponseError as error:
-                raise ConfigError(
-                    f"{node[0]}:{node[1]} is not a {self._address.mode} server ({error}); check the URL's scheme"
-                ) from None
+            except (exceptions.RedisError, ConfigError) as error:
+                failure = self._explained(error, node)
+                self._informants.sort(key=node.__eq__)  # It is asked last from now on.
             finally:
                 await pipe.close()
         raise failure
 
-    def _sentinel_range(self, reply: Any, _: Node) -> list[tuple[int, int, Node]]:
+    def _explained(self, error: Exception, node: Node) -> Exception:
+        where, mode = f"{node[0]}:{node[1]}", self._address.mode
+        if mode == "sentinel" and isinstance(error, exceptions.AuthenticationError):
+            return RedisUnavailable(
+                f"the sentinel at {where} refused the login; set sentinel_username= and sentinel_password= in the URL"
+            )
+        if type(error) is exceptions.ResponseError:
+            return ConfigError(f"{where} is not a {mode} server, or has no such database; check the URL's scheme")
+        return error
+
+    def _sentinel_range(self, reply: Any, _: Node) -> Ranges:
         if not reply:
             raise ConfigError(f"the sentinels know no primary named {self._address.service!r}; check the URL's path")
         return [(0, _SLOTS, (reply[0].decode(), int(reply[1])))]
 
 
-def _cluster_ranges(reply: Any, asked: Node) -> list[tuple[int, int, Node]]:
+def _cluster_ranges(reply: Any, asked: Node) -> Ranges:
+    if not reply:
+        raise exceptions.ClusterDownError("the cluster has no slots assigned")
     # A node that does not know its own address reports an empty one.
     return [(first, last, ((host or b"").decode() or asked[0], port)) for first, last, (host, port, *_), *_ in reply]

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from redis import exceptions
 
@@ -25,6 +25,15 @@ _PASSING = (
 _PASSING_CODES = ("BUSY", "NOREPLICAS", "MISCONF")
 _LOGIN = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
 _MAX_BACKOFF = 0.2
+_FREE_REDIRECTS = 3
+
+
+class Unreachable(RedisUnavailable):
+    """A fault that waiting may mend has outlasted the caller's patience."""
+
+
+class WrongType(RedisUnavailable):
+    """Something other than stepfleet has written to one of its keys."""
 
 
 class Wire:
@@ -39,15 +48,27 @@ class Wire:
         self._pipes: dict[tuple[Node, bool], Pipe] = {}
         self._closed = False
 
-    async def call(self, slot: int, command: Command, *, source: bytes = b"", replicated: bool = False) -> Any:
+    async def call(
+        self,
+        slot: int,
+        command: Command,
+        *,
+        source: bytes = b"",
+        replicated: bool = False,
+        patience: float | None = None,
+    ) -> Any:
         """`source` is the text of the script that an EVALSHA names, for a server that does not have it."""
-        topology, give_up_at, backoff = self.topology, None, 0.01
+        topology, faults, redirects, give_up_at = self.topology, 0, 0, 0.0
+        look_again = not topology.is_known
         asking: Node | None = None
         while True:
+            node, was_working = None, False
             try:
-                if topology.stale:
+                if look_again:
+                    look_again = False
                     await topology.refresh()
-                pipe = self._pipe(asking or topology.node_for(slot), replicated)
+                pipe = self._pipe(node := asking or topology.node_for(slot), replicated)
+                was_working = pipe.has_answered
                 if asking:
                     pipe.send(("ASKING",)).cancel()
                 return await pipe.send(command)
@@ -55,40 +76,51 @@ class Wire:
                 command = ("EVAL", source, *command[2:])
                 continue
             except exceptions.AskError as redirect:
-                if self.address.mode != "cluster":
-                    raise ConfigError(
-                        f"{self.address.shown} is a Cluster node; start the URL with redis+cluster://"
-                    ) from None
-                asking = (cast("Any", redirect).host, redirect.port)
-                if isinstance(redirect, exceptions.MovedError):
-                    topology.moved(slot, asking)
-                    asking = None
-                fault, pause = redirect, backoff > 0.01
+                asking = self._follow(redirect, slot, node)
+                if (redirects := redirects + 1) <= _FREE_REDIRECTS:
+                    continue
+                fault = exceptions.ClusterDownError(f"its nodes disagree on which serves slot {slot}")
             except exceptions.RedisError as error:
+                if self._closed:
+                    raise RedisUnavailable("this connection to Redis was closed") from None
                 self._raise_if_lasting(error)
-                topology.stale = topology.stale or not isinstance(error, exceptions.TryAgainError | NotReplicated)
-                fault, pause, asking = error, True, None
-            if pause:
-                give_up_at = give_up_at or time.monotonic() + self.patience
-                if time.monotonic() >= give_up_at:
-                    raise self._unavailable(fault) from None
-                if self.on_fault:
-                    self.on_fault(fault)
-                await asyncio.sleep(backoff * random.uniform(0.5, 1))
-            backoff = min(backoff * 2, _MAX_BACKOFF)
+                look_again = not isinstance(error, exceptions.TryAgainError | NotReplicated)
+                fault, asking = error, None
+            faults += 1
+            if faults == 1:
+                give_up_at = time.monotonic() + (self.patience if patience is None else patience)
+                if was_working and type(fault) is exceptions.ConnectionError:
+                    continue  # Servers and proxies close idle connections. That is not an outage.
+            if self.on_fault:
+                self.on_fault(fault)
+            if time.monotonic() >= give_up_at:
+                if look_again and topology.is_known:
+                    topology.refresh_soon()  # For the caller's next try.
+                raise self._unreachable(fault) from None
+            await asyncio.sleep(min(0.005 * 2 ** min(faults, 10), _MAX_BACKOFF) * random.uniform(0.5, 1))
 
     async def ask_each_primary(self, command: Command) -> dict[str, Any]:
         """By address, each primary's reply, or the error that it gave."""
-        self.topology.stale = self.topology.stale or self.address.mode == "cluster"
-        await self.call(0, ("PING",))
+        await self.topology.refresh()
         nodes = self.topology.primaries
         replies = await asyncio.gather(*(self._pipe(n, False).send(command) for n in nodes), return_exceptions=True)
         return {f"{host}:{port}": reply for (host, port), reply in zip(nodes, replies, strict=True)}
 
     async def close(self) -> None:
         self._closed = True
-        for pipe in self._pipes.values():
+        await self.topology.close()
+        for pipe in list(self._pipes.values()):
             await pipe.close()
+
+    def _follow(self, redirect: Any, slot: int, sender: Node | None) -> Node | None:
+        """Returns the node to ask just this once, for a slot that is on the move."""
+        if self.address.mode != "cluster" or sender is None:
+            raise ConfigError(f"{self.address.shown} is a Cluster node; start the URL with redis+cluster://") from None
+        node = (redirect.host or sender[0], redirect.port)
+        if not isinstance(redirect, exceptions.MovedError):
+            return node
+        self.topology.moved(slot, node)
+        return None
 
     def _pipe(self, node: Node, replicated: bool) -> Pipe:
         # A WAIT holds up all that follows it, so the writes that need one have a connection of their own.
@@ -101,7 +133,7 @@ class Wire:
         return pipe
 
     def _raise_if_lasting(self, error: exceptions.RedisError) -> None:
-        where, text = self.address.shown, one_line(redact(str(error)), 160)
+        where, text = self.address.shown, self._describe(error)
         if isinstance(error, _LOGIN):
             raise RedisUnavailable(
                 f"Redis at {where} refused the user name or password; "
@@ -114,13 +146,24 @@ class Wire:
             ) from None
         if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in text or "can't run this" in text:
             raise RedisUnavailable(f"Redis at {where} denies this user: {text}; run `stepfleet doctor`") from None
+        if "WRONGTYPE" in text:
+            raise WrongType(
+                f"a key of namespace {self.address.namespace} at {where} holds another type of value; "
+                "let no other program write to this namespace"
+            ) from None
         if not isinstance(error, _PASSING) and not text.startswith(_PASSING_CODES):
-            raise RedisUnavailable(f"Redis at {where} refused a command: {text}; run `stepfleet doctor`") from error
+            raise RedisUnavailable(f"Redis at {where} refused a command: {text}; run `stepfleet doctor`") from None
 
-    def _unavailable(self, error: Exception) -> RedisUnavailable:
-        where, text = self.address.shown, one_line(redact(str(error)), 160).rstrip(".")
+    def _unreachable(self, error: Exception) -> Unreachable:
+        where, text = self.address.shown, self._describe(error).rstrip(".")
         if isinstance(error, NotReplicated):
-            return RedisUnavailable(f"{where}: {text}, so a failover may lose it; send it again with the same run_id")
-        return RedisUnavailable(
+            return Unreachable(f"{where}: {text}, so a failover may lose it; send it again with the same run_id")
+        if isinstance(error, exceptions.ResponseError):
+            return Unreachable(f"Redis at {where} is not serving ({text}); try again, or run `stepfleet doctor`")
+        return Unreachable(
             f"cannot reach Redis at {where} ({text}); check --redis or STEPFLEET_REDIS, or start one: `stepfleet dev`"
         )
+
+    def _describe(self, error: Exception) -> str:
+        # A server that does not know a command quotes its arguments back, and those of AUTH are the password.
+        return one_line(redact(str(error).partition(", with args beginning with")[0]), 160)

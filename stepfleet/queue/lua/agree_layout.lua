@@ -1,9 +1,10 @@
 #!lua flags=allow-oom
--- Fixes the namespace's partition count if this is its first use.
+-- Fixes the namespace's partition count if this is its first use, unless `read_only` is 1.
 -- Returns: the count, and the time.
 local layout = unpack(KEYS)
-local wanted = ARGV[1]
+local wanted, read_only = unpack(ARGV)
 -- include now
 
-if not redis.call('HGET', layout, 'partitions') then redis.call('HSET', layout, 'partitions', wanted) end
-return { tonumber(redis.call('HGET', layout, 'partitions')), now }
+local fixed = redis.call('HGET', layout, 'partitions')
+if not fixed and read_only ~= '1' then redis.call('HSETNX', layout, 'partitions', wanted) end
+return { tonumber(fixed or wanted), now }

@@ -1,0 +1,221 @@
+"""Whether a deployment can keep stepfleet's promises, and what to change. It only reads."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+from redis import exceptions
+
+from stepfleet.core.errors import RedisUnavailable
+from stepfleet.core.snapshot import FleetSnapshot
+from stepfleet.core.text import one_line
+from stepfleet.queue.address import parse_address
+from stepfleet.queue.inspect import Inspector, parse_info
+from stepfleet.queue.permissions import denied
+from stepfleet.queue.store import Store, fields
+
+_SETTINGS = ("appendfsync", "cluster-require-full-coverage")
+_CROWDED = 0.8
+_NEWEST_KEPT = 1000
+
+
+class Finding(Struct):
+    check: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str = ""
+
+
+async def examine(url: str | None = None, namespace: str | None = None) -> list[Finding]:
+    """A server that cannot be reached is a finding. Only a wrong URL raises, with `ConfigError`."""
+    store, findings = Store(parse_address(url, namespace)), list[Finding]()
+    try:
+        await store.open(patience=1, read_only=True)
+    except RedisUnavailable as error:
+        return [_failure("connection", error)]
+    try:
+        findings += await _servers(store)
+        if any(finding.check == "connection" for finding in findings):
+            return findings
+        findings.append(await _permissions(store))
+        if store.address.mode == "cluster":
+            findings.append(_spread(store))
+        snapshot = await Inspector(store).snapshot()
+        findings += [*_workers(snapshot), *_holds(snapshot), await _set_aside(store, snapshot)]
+    except RedisUnavailable as error:
+        fix = "run doctor as the operator's user (docs/redis.md)"
+        findings.append(Finding("workers", "warn", f"not checked: {str(error).rpartition('; ')[0] or error}", fix))
+    finally:
+        await store.close()
+    return findings
+
+
+def _failure(check: str, error: Exception) -> Finding:
+    detail, _, fix = str(error).rpartition("; ")
+    return Finding(check, "fail", detail or fix, "see the ACLs in docs/redis.md" if "doctor" in fix else fix)
+
+
+async def _servers(store: Store) -> list[Finding]:
+    ask, findings = store.wire.ask_each_primary, list[Finding]()
+    hellos, infos, configs = await asyncio.gather(ask(("HELLO",)), ask(("INFO",)), ask(("CONFIG", "GET", *_SETTINGS)))
+    for node, hello in hellos.items():
+        if isinstance(hello, exceptions.RedisError):
+            found = [Finding("connection", "fail", one_line(str(hello)), "start this primary, or fail over from it")]
+        else:
+            about, info, config = fields(hello), infos.get(node), configs.get(node)
+            found = [_version(about["server"].decode(), about["version"].decode())]
+            # Managed services often deny CONFIG, and an ACL may deny INFO.
+            settings = {} if isinstance(config, Exception) else {k: v.decode() for k, v in fields(config or ()).items()}
+            found += _server(store, parse_info(info) | settings) if isinstance(info, bytes) else _unseen()
+        for finding in found if len(hellos) > 1 else ():
+            finding.detail = f"{node}: {finding.detail}"
+        findings += found
+    return findings
+
+
+def _version(server: str, version: str) -> Finding:
+    if int(version.split(".")[0]) < 7:
+        return Finding("version", "fail", f"{server} {version}", "upgrade to Redis 7.0 or later, or to Valkey")
+    return Finding("version", "ok", f"{server} {version}")
+
+
+def _unseen() -> Iterator[Finding]:
+    for check, wanted in (
+        ("eviction", "maxmemory-policy is noeviction"),
+        ("memory", "maxmemory is set, with room to spare"),
+        ("persistence", "appendonly is yes"),
+        ("replicas", "it has the replicas that wait_replicas asks for"),
+    ):
+        yield Finding(check, "warn", "unknown: this user may not run INFO", f"grant +info, or see that {wanted}")
+
+
+def _server(store: Store, facts: dict[str, str]) -> Iterator[Finding]:
+    if (policy := facts.get("maxmemory_policy", "unknown")) == "noeviction":
+        yield Finding("eviction", "ok", "maxmemory-policy is noeviction")
+    else:
+        # A volatile policy drops only keys that expire, and only finished runs do.
+        status = "fail" if policy.startswith("allkeys") else "warn"
+        victims = "live runs" if status == "fail" else "finished runs before their time"
+        detail = f"maxmemory-policy is {policy}, so Redis may drop {victims}"
+        yield Finding("eviction", status, detail, "set maxmemory-policy noeviction")
+    yield _memory(int(facts.get("used_memory", 0)), int(facts.get("maxmemory", 0)))
+    yield _persistence(facts)
+    yield _replicas(store, facts)
+    if store.address.mode == "cluster" and facts.get("cluster-require-full-coverage") == "yes":
+        detail = "the loss of one primary with no replica stops the whole cluster"
+        yield Finding("coverage", "warn", detail, "set cluster-require-full-coverage no")
+
+
+def _memory(used: int, limit: int) -> Finding:
+    if not limit:
+        detail = f"{used / 1e6:,.0f} MB used and no maxmemory, so a flood of submits can get Redis killed"
+        return Finding("memory", "warn", detail, "set maxmemory to about half of the machine's memory")
+    detail = f"{used / 1e6:,.0f} of {limit / 1e6:,.0f} MB used"
+    fix = "raise maxmemory, or shorten the workers' --retention"
+    if used >= limit:
+        return Finding("memory", "fail", f"{detail}, so submits are refused", fix)
+    return Finding("memory", "warn", detail, fix) if used > limit * _CROWDED else Finding("memory", "ok", detail)
+
+
+def _persistence(facts: dict[str, str]) -> Finding:
+    if "err" in (facts.get("aof_last_write_status"), facts.get("rdb_last_bgsave_status")):
+        return Finding("persistence", "fail", "the last write to disk failed", "free the disk; see Redis's log")
+    if facts.get("aof_enabled") != "1":
+        detail = "AOF is off, so a crash loses every run since the last snapshot"
+        return Finding("persistence", "warn", detail, "set appendonly yes")
+    match facts.get("appendfsync"):
+        case "always":
+            return Finding("persistence", "ok", "AOF is synced on every write")
+        case "everysec":
+            return Finding("persistence", "ok", "AOF is synced each second, so a power cut loses up to 2 s of writes")
+        case "no":
+            detail = "AOF is never synced, so a power cut loses about 30 s of writes"
+            return Finding("persistence", "warn", detail, "set appendfsync everysec, or always")
+        case _:
+            return Finding("persistence", "ok", "AOF is on; this user may not read appendfsync")
+
+
+def _replicas(store: Store, facts: dict[str, str]) -> Finding:
+    if facts.get("role") == "slave":
+        return Finding("replicas", "fail", "this server is a replica, and takes no writes", "name the primary instead")
+    online = sum(name.startswith("slave") and "state=online" in value for name, value in facts.items())
+    wanted = store.address.wait_replicas
+    detail = f"{online} online and wait_replicas is {wanted}"
+    if online < wanted:
+        return Finding(
+            "replicas", "fail", f"{detail}, so no submit is confirmed", "add a replica, or lower wait_replicas"
+        )
+    if online and not wanted:
+        detail += ", so a failover can lose the newest submits and repeat a tool"
+        return Finding("replicas", "warn", detail, "add ?wait_replicas=1 to the URL")
+    if not online and store.address.mode != "standalone":
+        return Finding("replicas", "warn", f"{detail}, so nothing can take over from this primary", "add a replica")
+    return Finding("replicas", "ok", detail)
+
+
+async def _permissions(store: Store) -> Finding:
+    as_producer, as_worker = await denied(store, "producer"), await denied(store, "worker")
+    if not as_producer and not as_worker:
+        return Finding("permissions", "ok", "this user can act as a producer and as a worker")
+    lacking = " ".join(f"+{name}" for name in sorted(as_producer | as_worker))
+    namespace = store.address.namespace
+    fix = f"grant {lacking}, on keys ~{{{namespace}:* and channels &{namespace}:*"
+    if as_producer and as_worker:
+        return Finding("permissions", "fail", "this user can act as neither a producer nor a worker", fix)
+    can, cannot = ("worker", "producer") if as_producer else ("producer", "worker")
+    return Finding("permissions", "warn", f"this user can act as a {can}, but not as a {cannot}", f"for both, {fix}")
+
+
+def _spread(store: Store) -> Finding:
+    topology = store.wire.topology
+    held = Counter(topology.node_for(partition.number) for partition in store.partitions)
+    detail = ", ".join(f"{held[node]} on {node[0]}:{node[1]}" for node in topology.primaries)
+    if len(held) == len(topology.primaries):
+        return Finding("partitions", "ok", detail)
+    slots = ", ".join(str(partition.number) for partition in store.partitions[:32])
+    fix = f"move some of slots {slots} to the idle nodes, or use a new namespace with more partitions="
+    return Finding("partitions", "warn", detail, fix)
+
+
+def _workers(snapshot: FleetSnapshot) -> Iterator[Finding]:
+    fix = "start one: `stepfleet worker MODULE:AGENT`"
+    unserved = {name: agent for name, agent in snapshot.agents.items() if agent.work and not agent.workers}
+    for name, agent in unserved.items():
+        yield Finding("workers", "fail", f"agent {name} has {agent.work:,} runs waiting and no worker", fix)
+    if snapshot.workers:
+        served = ", ".join(name for name, agent in snapshot.agents.items() if agent.workers)
+        yield Finding("workers", "ok", f"{len(snapshot.workers)} alive, serving {served}")
+    elif not unserved:
+        yield Finding("workers", "fail" if snapshot.inbox else "warn", "no worker is alive", fix)
+
+
+def _holds(snapshot: FleetSnapshot) -> list[Finding]:
+    findings: list[Finding] = []
+    for name, agent in snapshot.agents.items():
+        if agent.held:
+            why = "is paused" if agent.held == "paused" else "has tripped its breaker"
+            findings.append(
+                Finding("holds", "warn", f"agent {name} {why}, so its new runs wait", "`stepfleet unpause`")
+            )
+    for model, breaker in snapshot.models.items():
+        detail = one_line(f"model {model}'s breaker is {breaker.state}: {breaker.detail}")
+        if breaker.cause == "account":
+            findings.append(Finding("holds", "fail", detail, "mend the API key or the account's credit"))
+        elif breaker.state != "closed":
+            findings.append(Finding("holds", "warn", detail, "it closes by itself once a probe succeeds"))
+    return findings or [Finding("holds", "ok", "no agent is paused and no breaker is open")]
+
+
+async def _set_aside(store: Store, snapshot: FleetSnapshot) -> Finding:
+    run_ids: list[str] = []
+    for name in (name for name, agent in snapshot.agents.items() if ("set_aside",) in agent.counters):
+        for lane in store.lanes(name):
+            kept = [each.decode() for each in await store.call(lane, "ZRANGE", lane.keys["kept"], -_NEWEST_KEPT, -1)]
+            causes = await asyncio.gather(*(store.call(lane, "HGET", lane.run_keys(each)[0], "aside") for each in kept))
+            run_ids += [run_id for run_id, cause in zip(kept, causes, strict=True) if cause]
+    if not run_ids:
+        return Finding("set_aside", "ok", "no run is set aside")
+    detail = f"{len(run_ids):,} set aside, such as {', '.join(run_ids[:3])}"
+    return Finding("set_aside", "warn", detail, "`stepfleet show RUN_ID` gives the cause; then resume or delete it")

@@ -1,0 +1,47 @@
+"""The commands that each role sends, itself or through a script, and which of them a user is denied."""
+
+from typing import Literal
+
+from stepfleet.queue.keys import Partition
+from stepfleet.queue.scripts import script
+from stepfleet.queue.store import Store
+
+Role = Literal["producer", "worker"]
+
+# Each is written out whole, since Redis finds a command's keys by their place. K is a key and C is a channel.
+_BOTH = (
+    "EVAL s 1 K, EVALSHA s 1 K, PING, TIME, SUBSCRIBE C, UNSUBSCRIBE C, PUBLISH C m, DEL K, PEXPIRE K 1, "
+    "HDEL K f, HGET K f, HGETALL K, HINCRBY K f 1, HLEN K, HMGET K f, HSET K f v, HSETNX K f v, HVALS K, "
+    "LINDEX K 0, LRANGE K 0 0, RPUSH K v, SADD K m, XADD K * f v, ZADD K 0 m, ZCARD K, ZRANGE K 0 0, ZREM K m"
+)
+_OWN: dict[Role, str] = {
+    "producer": "PERSIST K",
+    "worker": "EXISTS K, GET K, RENAME K K, SET K v, HEXISTS K f, HKEYS K, SMEMBERS K, XACK K g 0, XCLAIM K g c 0 0, "
+    "XDEL K 0, XGROUP CREATE K g 0, XGROUP DELCONSUMER K g c, XINFO CONSUMERS K g, XINFO GROUPS K, XLEN K, "
+    "XPENDING K g, XRANGE K - +, XREADGROUP GROUP g c STREAMS K >, ZCOUNT K 0 0, ZPOPMIN K, "
+    "ZREMRANGEBYSCORE K 0 0, ZSCORE K m",
+}
+
+
+def commands_of(role: Role) -> list[str]:
+    return f"{_BOTH}, {_OWN[role]}".split(", ")
+
+
+def acl_name(command: str) -> str:
+    """As an ACL rule spells it, such as `hget` or `xgroup|create`."""
+    words = command.lower().split()
+    return "|".join(words[:2]) if words[0] in ("xgroup", "xinfo") else words[0]
+
+
+async def denied(store: Store, role: Role) -> set[str]:
+    """The commands that some primary would refuse this user, for the command, its key or its channel."""
+    partition = Partition(store.address.namespace, 0)
+    names = {"K": partition.run_keys("any")[0].decode(), "C": partition.run_channel("any").decode()}
+    commands = [" ".join(names.get(word, word) for word in command.split()) for command in commands_of(role)]
+    if store.address.mode == "cluster":
+        commands.append("ASKING")
+    replies = await store.wire.ask_each_primary(("EVAL", script("denied").source, 0, *commands))
+    refused: set[str] = set()
+    for reply in replies.values():
+        refused |= {"eval"} if isinstance(reply, Exception) else {acl_name(command.decode()) for command in reply}
+    return refused
