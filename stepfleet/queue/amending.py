@@ -2,15 +2,17 @@
 
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from stepfleet.core import ending
-from stepfleet.core.errors import WrongState
+from stepfleet.core.errors import QueueFull, WrongState
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.run import Run
 from stepfleet.core.thread import Thread
 from stepfleet.queue.checkpoint import result_of, wait_of
 from stepfleet.queue.reading import get, load
 from stepfleet.queue.store import Store
+from stepfleet.queue.wire import WrongType
 
 Change = Callable[[Thread, float], Outcome | None]
 
@@ -32,14 +34,21 @@ async def amend(store: Store, run_id: str, change: Change) -> Run:
         lane = store.lane(head.agent, store.partition(run_id).index)
         written, records, _ = loaded.changes.take()
         args = (token, loaded.seq + 1, lane.run_channel(run_id), *written, run_id, lane.channel, outcome.kind)
-        verdict = await store.run(
+        send = partial(
+            store.run,
             "amend",
             lane,
             *(*args, wait_of(outcome), result_of(head, outcome), head.tenant or "", *records),
             run_keys=lane.run_keys(run_id),
-            when_full="refuse" if outcome.kind == "queue" else "",
             replicated=True,
         )
+        try:
+            verdict = await send(when_full="refuse" if outcome.kind == "queue" else "")
+        except QueueFull:
+            # The first sending may have been applied, and its reply lost, before the server filled up.
+            if await store.call(lane, "HGET", lane.run_keys(run_id)[0], "amended") != token.encode():
+                raise
+            verdict = await send()
         if verdict == b"amended":
             return await get(store, run_id)
         if verdict == b"busy":
@@ -47,6 +56,13 @@ async def amend(store: Store, run_id: str, change: Change) -> Run:
 
 
 async def cancel(store: Store, run_id: str) -> Run:
+    """Follows a chain, as `wait` does, and returns its newest run."""
+    while (run := await _cancel_one(store, run_id)).next_run_id:
+        run_id = run.next_run_id
+    return run
+
+
+async def _cancel_one(store: Store, run_id: str) -> Run:
     """A run that no worker holds ends here and now, so that a cancel needs no worker."""
 
     def change(thread: Thread, now: float) -> Outcome | None:
@@ -65,8 +81,13 @@ async def cancel(store: Store, run_id: str) -> Run:
 async def delete(store: Store, run_id: str) -> bool:
     partition = store.partition(run_id)
     keys = partition.run_keys(run_id)
-    if (agent := await store.call(partition, "HGET", keys[0], "agent")) is None:
+    try:
+        agent = await store.call(partition, "HGET", keys[0], "agent")
+    except WrongType:
+        return bool(await store.call(partition, "DEL", *keys))
+    if agent is None:
         return False
     lane = store.lane(agent.decode(), partition.index)
     await store.run("delete", lane, run_id, lane.run_channel(run_id), lane.channel, run_keys=keys, replicated=True)
+    await store.call(partition, "DEL", partition.aside_key(run_id))
     return True

@@ -10,6 +10,7 @@ from stepfleet.core.outcome import Outcome
 from stepfleet.core.thread import Thread
 from stepfleet.core.trace import Entry, ModelTurn
 from stepfleet.guards.breaker import Stop
+from stepfleet.queue import amending
 from stepfleet.queue.keys import Lane
 from stepfleet.queue.lease import Lease
 from stepfleet.queue.store import Store
@@ -52,6 +53,7 @@ class FleetJournal(Interruptible):
         await self._lease.save_result(position)
 
     async def commit(self, outcome: Outcome) -> None:
+        # A suspect gives up its room at the commit.
         wants_next = not self._lease.crashes and self._fleet.wants_next(self._lease.lane)
         self._written(await self._lease.commit(outcome, wants_next=wants_next))
         self.interrupted = ""
@@ -74,6 +76,9 @@ class FleetJournal(Interruptible):
 
     async def start(self, successor: Thread) -> None:
         await submit(self._fleet.store, successor, max_backlog=None)
+        await self.save()  # From here on, a cancel finds the successor's id. One that came sooner is passed on.
+        if self.cancelled:
+            await amending.cancel(self._fleet.store, successor.run_id)
 
     def _written(self, entries: Sequence[Entry]) -> None:
         self.cancelled = self.cancelled or self._lease.cancel_asked
