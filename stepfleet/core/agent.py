@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from types import NoneType
 from typing import Any
 
 from msgspec import Struct, field
@@ -44,6 +45,9 @@ class Agent(Struct, frozen=True, eq=False):
 
     def __post_init__(self) -> None:
         check_name(self.name, "an agent's name")
+        for name, kinds in _TYPES.items():
+            if not isinstance(value := getattr(self, name), kinds):
+                raise ConfigError(f"agent {self.name}: write {name}={kinds[0].__name__}(...); got {value!r:.80}")
         for each in self.tools:
             if not isinstance(each, Tool) and not hasattr(each, "open"):
                 name = getattr(each, "__name__", repr(each))
@@ -59,6 +63,13 @@ class Agent(Struct, frozen=True, eq=False):
                 raise ConfigError(f"agent {self.name}: {name} must be at least {least}; got {value!r}")
 
 
+_TYPES: dict[str, tuple[type, ...]] = {
+    "budgets": (Budgets,),
+    "loops": (LoopDetector, NoneType),
+    "approvals": (Approvals,),
+    "breaker": (AgentBreaker, NoneType),
+    "price": (Price, NoneType),
+}
 _LEAST = {
     "max_tool_errors": 1,
     "max_repeated_errors": 2,

@@ -4,6 +4,10 @@ from stepfleet.core.messages import blocks_of, is_assistant, text_of
 from stepfleet.core.text import cut
 from stepfleet.core.thread import Thread
 
+WARNING_MARK = "\n\n[stepfleet] "
+"""Sets a loop warning off from the result that carries it."""
+NOTES_MARK = " Its notes:\n"
+"""In a chained run's brief, what comes before the earlier run's answer."""
 _RESULTS_SHOWN = 8
 
 
@@ -24,7 +28,8 @@ def gathered(thread: Thread) -> list[str]:
         names = {block.get("id"): block.get("name") for block in blocks_of(messages[index - 1])} if results else {}
         for block in reversed(results):
             if not block.get("is_error") and len(found) < _RESULTS_SHOWN:
-                found[f"- {names.get(block['tool_use_id'])}: {cut(block['content'], 600)}"] = None
+                content = block["content"].partition(WARNING_MARK)[0]
+                found[f"- {names.get(block['tool_use_id'])}: {cut(content, 600)}"] = None
         if len(found) == _RESULTS_SHOWN:
             break
     return list(reversed(found))
@@ -34,6 +39,19 @@ def partial_answer(thread: Thread, detail: str) -> str:
     parts = [f"The run stopped before it finished: {detail.rstrip('.')}."]
     if words := last_words(thread):
         parts.append(f"The model's last words:\n{cut(words, 4000)}")
+    return "\n\n".join(parts + _findings(thread))
+
+
+def answer_for_silence(thread: Thread) -> str:
+    """For a model that ends with an empty turn. Models often do, having said all beside their last calls."""
+    return last_words(thread) or "\n\n".join(["The model ended without a word.", *_findings(thread)])
+
+
+def _findings(thread: Thread) -> list[str]:
+    parts: list[str] = []
     if results := gathered(thread):
         parts.append("What the tools returned:\n" + "\n".join(results))
-    return "\n\n".join(parts)
+    if (link := thread.head.link) and link.number > 1:
+        brief: str = blocks_of(thread.raw_messages[0])[-1]["text"]
+        parts.append(f"From the run before this one:\n{brief.partition(NOTES_MARK)[2]}")
+    return parts

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from stepfleet.core.budgets import Budgets
 from stepfleet.core.errors import ConfigError
+from stepfleet.core.limits import MAX_DELAY_SECONDS
+from stepfleet.core.names import check_name
 
 
 class Chain(Struct, frozen=True, kw_only=True):
@@ -20,6 +22,10 @@ class Chain(Struct, frozen=True, kw_only=True):
     ceiling: Budgets | None = None
 
     def __post_init__(self) -> None:
+        if self.agent is not None:
+            check_name(self.agent, "Chain.agent, the name of an agent,")
+        if self.ceiling is not None and type(self.ceiling) is not Budgets:
+            raise ConfigError(f"Chain.ceiling must be a Budgets; got {self.ceiling!r}")
         if not 2 <= self.max_runs <= 20:
             raise ConfigError(f"Chain.max_runs counts the first run too, and must be 2 to 20; got {self.max_runs!r}")
 
@@ -33,8 +39,11 @@ class Approvals(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.on_expiry not in ("deny", "stop"):
             raise ConfigError(f"Approvals.on_expiry must be 'deny' or 'stop'; got {self.on_expiry!r}")
-        if self.expire_after is not None and not self.expire_after > 0:
-            raise ConfigError(f"Approvals.expire_after must be seconds above zero, or None; got {self.expire_after!r}")
+        if self.expire_after is not None and not 0 < self.expire_after <= MAX_DELAY_SECONDS:
+            raise ConfigError(
+                f"Approvals.expire_after must be seconds, above zero and up to a year, or None for never; "
+                f"got {self.expire_after!r}"
+            )
 
 
 class AgentBreaker(Struct, frozen=True, kw_only=True):

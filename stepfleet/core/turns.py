@@ -7,7 +7,14 @@ from stepfleet.core.thread import Thread
 from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
 from stepfleet.core.trace import ToolRun
 
-_MAY_HAVE_ACTED = (None, ErrorCode.TIMEOUT, ErrorCode.OUTCOME_UNKNOWN)
+MAY_HAVE_RUN = "It may still have taken effect. Check whether it did before you call it again."
+"""The hint of a failure that came after the call had left, such as an MCP server's death."""
+_INTERRUPTED = (ErrorCode.TIMEOUT, ErrorCode.OUTCOME_UNKNOWN, ErrorCode.CANCELLED)
+
+
+def is_uncertain(result: ToolResult) -> bool:
+    """Whether the call failed in a way that may have left its effect."""
+    return result.error in _INTERRUPTED or (result.error is ErrorCode.EXCEPTION and MAY_HAVE_RUN in result.content)
 
 
 def outcome_unknown(why: str) -> ToolResult:
@@ -34,7 +41,7 @@ def close_turn(
     usage.tool_calls += len(calls)
     if head.turn and head.turn.once:
         for position, signature in head.turn.once.items():
-            if results[position].error in _MAY_HAVE_ACTED:
+            if results[position].error is None or is_uncertain(results[position]):
                 head.once[signature] = (message, position)
     head.turn = None
     thread.results = {}
@@ -48,7 +55,8 @@ def abandon_turn(thread: Thread, why: str, now: float) -> None:
     hint = "Call it again if you still need it."
 
     def unfinished(position: int) -> ToolResult:
-        if position in turn.unsafe:
+        # A `once` call is not made again even if it is idempotent: the new call would have a new key.
+        if position in turn.unsafe or (position in turn.once and position in turn.started):
             return outcome_unknown(why)
         if position in turn.started:
             return ToolResult.failure(ErrorCode.CANCELLED, f"The call had started when {why}.", hint)

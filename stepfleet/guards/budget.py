@@ -18,7 +18,7 @@ LEAST_OUTPUT = 32
 """A call with less room than this for its reply is not worth sending."""
 AMPLE_OUTPUT = 1024
 """The most that is kept back for the wrap-up's reply. With less room than this, a loose input bound is tightened."""
-WRAP_UP_INPUT = 160
+WRAP_UP_INPUT = 80
 """Allowed for the wrap-up's own words and for the last tool results, which are cut to fit if they must be."""
 WRAP_UP_SHARE = 20
 """The wrap-up's reply is allowed one part in this many of a small budget."""
@@ -31,10 +31,10 @@ def check_steps(budgets: Budgets, spent: Spent | Usage) -> Stop | None:
 
 
 def seconds_left(budgets: Budgets, spent: Spent | Usage, *, wrap_up: bool = False) -> float | None:
-    """Ordinary work ends early enough to leave the wrap-up turn 15% of the time, or 20 seconds if that is less."""
+    """Ordinary work leaves the wrap-up turn 15% of the time, at most 20 seconds, and that leaves a little to commit."""
     if (ceiling := budgets.max_seconds) is None:
         return None
-    return ceiling - spent.seconds - (0 if wrap_up else min(0.15 * ceiling, 20))
+    return ceiling - spent.seconds - (min(0.03 * ceiling, 0.5) if wrap_up else min(0.15 * ceiling, 20))
 
 
 def out_of_time(budgets: Budgets, spent: Spent | Usage) -> Stop:
@@ -55,21 +55,27 @@ class Terms(Struct, frozen=True):
         least = min(output, LEAST_OUTPUT)
         # A wrap-up turn reads all of this call's input again, and its output too.
         echo = 1 if model.bills_history and not wrap_up else 0
-        all_input = input_tokens if wrap_up else 2 * input_tokens + echo * WRAP_UP_INPUT
-        input_rate = output_rate = ZERO
+        reread = 0 if wrap_up else input_tokens + echo * WRAP_UP_INPUT
+        input_rate = output_rate = reread_rate = ZERO
         if self.price:
             longest = input_tokens + echo * (output + WRAP_UP_INPUT)
-            input_rate, output_rate = worst_rates(self.price, longest, None if wrap_up else model.cache_ttl)
+            # The wrap-up turn writes nothing to the cache, and cannot count on reading from it.
+            input_rate, output_rate = worst_rates(self.price, longest, None)
+            reread_rate = input_rate
+            if model.cache_ttl and not wrap_up:
+                input_rate, _ = worst_rates(self.price, longest, model.cache_ttl)
         kept_back = 0 if wrap_up else max(least, self._wrap_up_output(budgets, output_rate))
 
         if budgets.max_tokens is not None:
-            output = min(output, (budgets.max_tokens - spent.tokens - all_input - kept_back) // (1 + echo))
+            fixed = input_tokens + reread + kept_back
+            output = min(output, (budgets.max_tokens - spent.tokens - fixed) // (1 + echo))
             if output < least:
-                needed = all_input + kept_back + least * (1 + echo)
+                needed = fixed + least * (1 + echo)
                 figures = (f"{spent.tokens:,}", f"{budgets.max_tokens:,} tokens", f"{needed:,}")
                 return _no_room(StopReason.TOKEN_BUDGET, *figures, wrap_up)
         if budgets.max_usd is not None and self.price:
-            fixed, per_token = all_input * input_rate + kept_back * output_rate, output_rate + echo * input_rate
+            fixed = input_tokens * input_rate + reread * reread_rate + kept_back * output_rate
+            per_token = output_rate + echo * reread_rate
             room = budgets.max_usd - spent.usd - fixed
             if room < least * per_token:
                 figures = (show_usd(spent.usd), show_usd(budgets.max_usd), show_usd(fixed + least * per_token))

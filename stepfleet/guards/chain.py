@@ -6,6 +6,7 @@ from typing import Any
 from stepfleet.core.budgets import Budgets
 from stepfleet.core.head import Head, Link
 from stepfleet.core.messages import blocks_of
+from stepfleet.core.partial import NOTES_MARK
 from stepfleet.core.policies import Chain
 from stepfleet.core.submission import Submission
 from stepfleet.core.text import cut
@@ -32,6 +33,9 @@ def next_in_chain(thread: Thread, chain: Chain, detail: str, now: float) -> Thre
     head, spent, link = thread.head, thread.spent, thread.head.link
     if link is None or link.number >= link.max_runs:
         return None
+    agent = chain.agent or head.agent
+    if spent.steps == 0 and agent == head.agent:
+        return None  # Not one call fitted, and the next run would have a longer task and no more room.
     used = (spent.steps, spent.tokens, spent.usd, spent.seconds)
     left: list[Any] = [None if had is None else had - one for had, one in zip(_amounts(link.left), used, strict=True)]
     if any(one is not None and one <= 0 for one in left):
@@ -40,10 +44,9 @@ def next_in_chain(thread: Thread, chain: Chain, detail: str, now: float) -> Thre
     task = blocks_of(thread.raw_messages[head.task_at])
     brief = (
         f"An earlier attempt at this task was stopped: {detail}. Do not repeat what it has done, and do not get stuck "
-        f"the same way. Its notes:\n{cut(head.answer, _BRIEF_BYTES)}"
+        f"the same way.{NOTES_MARK}{cut(head.answer, _BRIEF_BYTES)}"
     )
     suffix = sha256(f"{head.nonce}:{len(thread.raw_messages)}".encode()).hexdigest()[:8]
-    agent = chain.agent or head.agent
     submission = Submission(
         agent,
         brief,

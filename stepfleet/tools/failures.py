@@ -13,10 +13,10 @@ from msgspec import json
 
 from stepfleet.core.text import describe, one_line, redact, storable
 from stepfleet.core.tool import ErrorCode, Tool, ToolError, ToolResult
+from stepfleet.core.turns import MAY_HAVE_RUN
 
 log = logging.getLogger("stepfleet")
 
-MAY_HAVE_RUN = "It may still have taken effect. Check whether it did before you call it again."
 _TRY_ANOTHER_WAY = "The same call will probably fail again. Change the arguments, try another way, or report the fault."
 
 

@@ -20,13 +20,16 @@ async def finish_gracefully(attempt: Attempt, breaker: Breaker) -> Outcome:
         head.answer = best_answer(thread, breaker.detail)
         breaker.state = "graceful_finish"
         if chain or head.evaluation_case:
-            return CONTINUE  # What follows acts on the world, so the bill so far is committed first.
+            # What follows acts on the world, so the bill so far is committed first. With the clock stopped, a
+            # worker that takes over finds the same room left for a chain as the one that may have started it.
+            stop_clock(head, attempt.now())
+            return CONTINUE
 
     if head.evaluation_case:
         if await undo_one(attempt, breaker):
             return CONTINUE
         failed = len(head.failed_compensations)
-        return attempt.end(breaker.reason, breaker.detail + (f"; {failed} calls were not undone" if failed else ""))
+        return attempt.end(breaker.reason, breaker.detail + (f"; calls not undone: {failed}" if failed else ""))
     if attempt.journal.cancelled:
         return cancel(thread, attempt.now())
     if attempt.agent.on_trip == "hand_off":
@@ -37,6 +40,6 @@ async def finish_gracefully(attempt: Attempt, breaker: Breaker) -> Outcome:
     # A fresh run would meet the same spend cap.
     can_chain = breaker.reason is not StopReason.SPEND_CAP
     if chain and can_chain and (successor := next_in_chain(thread, chain, breaker.detail, attempt.now())):
-        await attempt.journal.start(successor)
         head.next_run_id = successor.run_id
+        await attempt.journal.start(successor)
     return attempt.end(breaker.reason, breaker.detail)

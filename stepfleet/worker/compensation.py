@@ -3,15 +3,14 @@
 from msgspec.structs import replace
 
 from stepfleet.core.head import Breaker
-from stepfleet.core.messages import calls_of
+from stepfleet.core.messages import blocks_of, calls_of
 from stepfleet.core.text import one_line
-from stepfleet.core.tool import ErrorCode, Tool, ToolCall
+from stepfleet.core.tool import Tool, ToolCall, ToolResult
 from stepfleet.core.trace import Compensation, ToolRun
+from stepfleet.core.turns import is_uncertain
 from stepfleet.tools.calling import call_many
 from stepfleet.worker.attempt import Attempt
 from stepfleet.worker.triage import call_context
-
-_UNCERTAIN = (ErrorCode.TIMEOUT, ErrorCode.OUTCOME_UNKNOWN, ErrorCode.CANCELLED)
 
 
 async def undo_one(attempt: Attempt, breaker: Breaker) -> bool:
@@ -47,7 +46,8 @@ def _next(attempt: Attempt) -> tuple[ToolRun, Tool] | None:
     for entry in reversed(trace):
         if isinstance(entry, ToolRun) and entry.message > attempt.head.task_at and not entry.reused:
             tool = attempt.runtime.tools.get(entry.tool)
-            may_have_acted = entry.error is None or entry.error in _UNCERTAIN
-            if tool and tool.compensate and may_have_acted and (entry.message, entry.position) not in undone:
-                return entry, tool.compensate
+            if tool and tool.compensate and (entry.message, entry.position) not in undone:
+                content = blocks_of(attempt.thread.raw_messages[entry.message])[entry.position]["content"]
+                if entry.error is None or is_uncertain(ToolResult(content, entry.error)):
+                    return entry, tool.compensate
     return None

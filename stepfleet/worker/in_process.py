@@ -14,7 +14,7 @@ from stepfleet.core.clock import stop_clock
 from stepfleet.core.ending import end
 from stepfleet.core.errors import ConfigError, InvalidInput
 from stepfleet.core.head import WorstCase
-from stepfleet.core.messages import Content
+from stepfleet.core.messages import Content, blocks_of, user_message
 from stepfleet.core.model import ModelError
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.policies import Chain
@@ -23,6 +23,7 @@ from stepfleet.core.stop_reason import StopReason
 from stepfleet.core.submission import Submission, check_task
 from stepfleet.core.thread import Thread
 from stepfleet.core.trace import ModelTurn
+from stepfleet.guards.ledger import charge_lost
 from stepfleet.worker.journal import Interruptible
 from stepfleet.worker.runtime import open_runtime
 from stepfleet.worker.step import step
@@ -112,8 +113,11 @@ def _go_on(thread: Thread, task: Content | None, budgets: Budgets | None) -> boo
     """Returns whether there is anything to do."""
     head, now = thread.head, time.time()
     head.clock_at = None  # Time spent as JSON is not the run's.
-    if task is not None and (task != thread.task or head.stop_reason is StopReason.FINISHED):
+    if task is not None:
         check_task(task)
+    if head.in_flight:
+        charge_lost(thread, head.in_flight, "the thread was copied during the call", now)
+    if task is not None and (head.stop_reason is StopReason.FINISHED or _is_new(thread, task)):
         if head.stop_reason is None:
             end(thread, StopReason.CANCELLED, "it was interrupted", now)
         continuing.follow_up(thread, task, budgets, now)
@@ -124,6 +128,10 @@ def _go_on(thread: Thread, task: Content | None, budgets: Budgets | None) -> boo
     else:
         continuing.resume(thread, budgets, now)
     return True
+
+
+def _is_new(thread: Thread, task: Content) -> bool:
+    return blocks_of(user_message(task)) != blocks_of(thread.raw_messages[thread.head.task_at])
 
 
 def _result(agent: Agent, thread: Thread) -> Run:

@@ -25,6 +25,8 @@ async def send(
     """
     journal, thread, runtime = attempt.journal, attempt.thread, attempt.runtime
     if refusal := await journal.admit(worst):
+        if isinstance(refusal, Hold) and (left := attempt.seconds_left()) is not None and left <= 0:
+            raise TimeoutError  # Waiting any longer would spin: every wait ends at the deadline.
         return refusal
     if record:
         thread.head.in_flight = worst

@@ -35,4 +35,4 @@ async def ask_model(attempt: Attempt) -> Sequence[ToolCall] | Outcome | Stop:
         return cancel(attempt.thread, attempt.now()) if attempt.journal.cancelled else waiting.out_of_time(attempt)
     if isinstance(sent, Hold):
         return waiting.after_hold(attempt, sent)
-    return sent if isinstance(sent, Stop) else take_reply(attempt, *sent)
+    return sent if isinstance(sent, Stop) else take_reply(attempt, *sent, request.max_tokens)

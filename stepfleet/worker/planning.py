@@ -1,10 +1,15 @@
 """Whether the next call fits the budgets, and how large it may be."""
 
+import logging
+
 from stepfleet.core.head import WorstCase
-from stepfleet.core.model import Request
+from stepfleet.core.model import ModelError, Request
+from stepfleet.core.text import describe
 from stepfleet.guards.breaker import Stop
 from stepfleet.guards.budget import check_steps
 from stepfleet.worker.attempt import Attempt
+
+log = logging.getLogger("stepfleet")
 
 
 def plan_unaided(attempt: Attempt, request: Request) -> WorstCase | Stop | None:
@@ -20,6 +25,26 @@ def plan_unaided(attempt: Attempt, request: Request) -> WorstCase | Stop | None:
 
 async def plan_by_count(attempt: Attempt, request: Request) -> WorstCase | Stop:
     """Raises `ModelError` or `TimeoutError`."""
-    model = attempt.runtime.model
-    counted = await attempt.journal.interruptible(model.count_input(request), attempt.seconds_left())
-    return attempt.runtime.terms.fit(attempt.budgets, attempt.thread.spent, counted, wrap_up=request.wrap_up)
+    bound = attempt.runtime.model.bound_input(request)
+    try:
+        counted = await attempt.journal.interruptible(_count(attempt, request), attempt.seconds_left())
+    except ModelError as error:
+        # The bound is safe, only loose. It stands in for a count that a retry would not bring, or cannot wait for.
+        if bound is None or not (request.wrap_up or error.kind == "rejected"):
+            raise
+        counted = bound
+    return plan_for(attempt, request, counted if bound is None else min(counted, bound))
+
+
+def plan_for(attempt: Attempt, request: Request, input_tokens: int) -> WorstCase | Stop:
+    return attempt.runtime.terms.fit(attempt.budgets, attempt.thread.spent, input_tokens, wrap_up=request.wrap_up)
+
+
+async def _count(attempt: Attempt, request: Request) -> int:
+    try:
+        return await attempt.runtime.model.count_input(request)
+    except ModelError:
+        raise
+    except Exception as error:
+        log.exception("model.raised")
+        raise ModelError(f"the model raised {describe(error)}") from error

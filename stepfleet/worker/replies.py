@@ -6,12 +6,13 @@ from stepfleet.core.head import Turn
 from stepfleet.core.messages import assistant_message, user_message
 from stepfleet.core.model import Measured, Reply
 from stepfleet.core.outcome import CONTINUE, Outcome
-from stepfleet.core.partial import last_words
+from stepfleet.core.partial import answer_for_silence
 from stepfleet.core.stop_reason import StopReason
 from stepfleet.core.text import one_line
 from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
 from stepfleet.core.trace import ModelTurn
 from stepfleet.core.typed import from_json, to_jsonable
+from stepfleet.models.content import NO_CONTENT
 from stepfleet.worker.attempt import Attempt
 
 _FINAL = {
@@ -21,7 +22,7 @@ _FINAL = {
 }
 
 
-def take_reply(attempt: Attempt, reply: Reply, entry: ModelTurn) -> Sequence[ToolCall] | Outcome:
+def take_reply(attempt: Attempt, reply: Reply, entry: ModelTurn, max_tokens: int) -> Sequence[ToolCall] | Outcome:
     thread, head = attempt.thread, attempt.head
     head.usage.steps = entry.step = head.usage.steps + 1
     head.retries, head.holds, head.failing_since = 0, 0, None
@@ -32,17 +33,19 @@ def take_reply(attempt: Attempt, reply: Reply, entry: ModelTurn) -> Sequence[Too
         return attempt.end(reason, entry.detail)
 
     # The API refuses a history that holds an empty turn, or thinking that was cut short.
-    if reply.calls or reply.text.strip() or (reply.ending == "pause" and reply.content != b"[]"):
+    if reply.calls or reply.text.strip() or (reply.ending == "pause" and reply.content not in (NO_CONTENT, b"[]")):
         entry.message = thread.append(assistant_message(reply.content))
     if reply.calls:
         head.turn, head.repairs = Turn(), 0
         if reply.ending == "cut_off":
-            thread.results = dict.fromkeys(range(len(reply.calls)), _cut_off(reply))
+            thread.results = _cut_off(reply)
         return reply.calls
     if reply.ending == "pause":
         return CONTINUE
     if reply.ending == "cut_off":
         problem = f"the reply was cut off at the output limit, after {reply.tokens.output:,} tokens"
+        if max_tokens < attempt.runtime.model.max_tokens:
+            head.repairs -= 1  # A budget set that limit, so it is for the budget to end the run.
         return _repair(attempt, problem, "Give the whole answer again, more briefly.")
     return _answer(attempt, reply.text)
 
@@ -57,8 +60,8 @@ def _answer(attempt: Attempt, text: str) -> Outcome:
             return _repair(attempt, problem, "Reply with the corrected JSON and nothing else.")
     if text.strip():
         return attempt.end(StopReason.FINISHED, "", answer=text)
-    # Models often say all that they have to say beside their last calls, and then end with an empty turn.
-    attempt.head.answer, attempt.head.wrapped_up_at = last_words(attempt.thread), len(attempt.thread.raw_messages)
+    attempt.head.answer = answer_for_silence(attempt.thread)
+    attempt.head.wrapped_up_at = len(attempt.thread.raw_messages)
     return attempt.end(StopReason.FINISHED, "the model's last turn was empty")
 
 
@@ -71,10 +74,12 @@ def _repair(attempt: Attempt, problem: str, request: str) -> Outcome:
     return CONTINUE
 
 
-def _cut_off(reply: Reply) -> ToolResult:
-    return ToolResult.failure(
-        ErrorCode.CUT_OFF,
+def _cut_off(reply: Reply) -> dict[int, ToolResult]:
+    """One cut is one tool error, however many calls it takes with it."""
+    message = (
         f"Your reply was cut off at the output limit (max_tokens), after {reply.tokens.output:,} tokens. "
-        "Its arguments may be incomplete, so the call did not run.",
-        "Ask again with fewer calls or shorter arguments.",
+        "It may be incomplete, so none of its calls ran."
     )
+    codes = [ErrorCode.NOT_STARTED] * (len(reply.calls) - 1) + [ErrorCode.CUT_OFF]
+    hint = "Ask again with fewer calls or shorter arguments."
+    return {position: ToolResult.failure(code, message, hint) for position, code in enumerate(codes)}

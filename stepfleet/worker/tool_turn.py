@@ -9,17 +9,18 @@ from stepfleet.core.ending import cancel, park_for_approval
 from stepfleet.core.head import Turn
 from stepfleet.core.messages import calls_of
 from stepfleet.core.outcome import CONTINUE, Outcome
+from stepfleet.core.partial import WARNING_MARK
 from stepfleet.core.stop_reason import StopReason
-from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
+from stepfleet.core.tool import ToolCall, ToolResult
 from stepfleet.core.trace import LoopWarning, Parked, Wait
-from stepfleet.core.turns import abandon_turn, close_turn
+from stepfleet.core.turns import abandon_turn, close_turn, is_uncertain
 from stepfleet.guards import budget, loops
 from stepfleet.guards.breaker import Stop
 from stepfleet.guards.tool_errors import check_errors
 from stepfleet.tools.calling import call_many
 from stepfleet.tools.results import fit_step
 from stepfleet.worker.attempt import Attempt
-from stepfleet.worker.triage import WARNING_MARK, ask_person, call_context, triage
+from stepfleet.worker.triage import call_context, triage
 from stepfleet.worker.waiting import delay
 
 
@@ -59,15 +60,11 @@ async def _run(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall], position
 
     def keep(index: int, result: ToolResult) -> Awaitable[None] | None:
         position = positions[index]
-        if position not in unsafe:
-            results[position] = result
-        elif result.error is ErrorCode.TIMEOUT and tools[calls[position].name].on_unknown == "park":
-            ask_person(attempt, turn, position, calls[position], "unknown_outcome")
-        else:
-            results[position] = result
-            if len(results) < len(calls):  # The last one is saved by the commit, which follows at once.
-                return journal.save_result(position)
-        return None
+        if position in unsafe and tools[calls[position].name].on_unknown == "park" and is_uncertain(result):
+            return None  # Started, and with no result: the next triage asks a person.
+        results[position] = result
+        # The last one is saved by the commit, which follows at once.
+        return journal.save_result(position) if position in unsafe and len(results) < len(calls) else None
 
     message = len(attempt.thread.raw_messages) - 1
     running = call_many(

@@ -7,6 +7,7 @@ from typing import Literal
 from stepfleet.core.head import Pending, Turn
 from stepfleet.core.limits import MAX_CALLS_PER_TURN
 from stepfleet.core.messages import blocks_of
+from stepfleet.core.partial import WARNING_MARK
 from stepfleet.core.submission import too_deep
 from stepfleet.core.tool import CallContext, ErrorCode, Tool, ToolCall, ToolResult
 from stepfleet.core.trace import ApprovalAsked, ToolRun
@@ -16,16 +17,16 @@ from stepfleet.guards.loops import signature
 from stepfleet.tools.calling import refuse
 from stepfleet.worker.attempt import Attempt
 
-WARNING_MARK = "\n\n[stepfleet] "
-"""Sets a loop warning off from the result that carries it."""
+_Question = Literal["approval", "unknown_outcome"]
 
 
 def triage(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall]) -> list[int]:
-    """The positions to start."""
+    """The positions to start. A person is asked only once there are none, as a decision needs the run to be parked."""
     results, tools = attempt.thread.results, attempt.kit.tools
     waiting = {each.position for each in turn.pending}
     twins: dict[str, int] = {}
     runnable: list[int] = []
+    questions: dict[int, _Question] = {}
     for position, call in enumerate(calls):
         tool = tools.get(call.name)
         key = _once_key(tool, call) if tool and tool.once else ""
@@ -34,7 +35,7 @@ def triage(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall]) -> list[int]
             continue
         if position in turn.unsafe:
             if tool and tool.on_unknown == "park":
-                ask_person(attempt, turn, position, call, "unknown_outcome")
+                questions[position] = "unknown_outcome"
             else:
                 results[position] = outcome_unknown("its worker stopped")
         elif position >= MAX_CALLS_PER_TURN:
@@ -51,17 +52,18 @@ def triage(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall]) -> list[int]
             if refusal := refuse(call, tools):  # Nobody is asked to approve a call that cannot run.
                 results[position] = refusal
             else:
-                ask_person(attempt, turn, position, call, "approval")
+                questions[position] = "approval"
         else:
             runnable.append(position)
             if key:
                 turn.once[position] = key
+    if not runnable:
+        for position, question in questions.items():
+            _ask_person(attempt, turn, position, calls[position], question)
     return runnable
 
 
-def ask_person(
-    attempt: Attempt, turn: Turn, position: int, call: ToolCall, question: Literal["approval", "unknown_outcome"]
-) -> None:
+def _ask_person(attempt: Attempt, turn: Turn, position: int, call: ToolCall, question: _Question) -> None:
     head, now, message = attempt.head, attempt.now(), len(attempt.thread.raw_messages) - 1
     turn.asked += 1
     key = _call_key(attempt, message, position, call)

@@ -19,12 +19,14 @@ from stepfleet.guards.ledger import note_unbilled
 from stepfleet.worker.attempt import Attempt
 from stepfleet.worker.journal import Hold
 from stepfleet.worker.model_call import explain, send
-from stepfleet.worker.planning import plan_by_count, plan_unaided
+from stepfleet.worker.planning import plan_by_count, plan_for, plan_unaided
 from stepfleet.worker.waiting import delay
 
 _ASK = (
     "This run is being stopped ({reason}). Call no tools. Give your best answer so far, and say what is still missing."
 )
+_FAIR_OUTPUT = 256
+"""With less room than this for the reply, long results are worth cutting."""
 
 
 async def wrap_up(attempt: Attempt, breaker: Breaker) -> Outcome | None:
@@ -61,28 +63,21 @@ async def _plan(attempt: Attempt, ask: str) -> tuple[Request, WorstCase | Stop]:
     """If the whole history does not fit, the last results are cut until it does: no reply is bound to them yet."""
     request = _request(attempt, ask, None)
     plan = plan_unaided(attempt, request) or await plan_by_count(attempt, request)
-    if isinstance(plan, WorstCase) and plan.output_tokens >= _wanted_output(attempt):
+    results = (block for block in blocks_of(attempt.thread.raw_messages[-1]) if block["type"] == "tool_result")
+    limit = max((len(block["content"].encode()) for block in results), default=0)
+    wanted = min(attempt.runtime.model.max_tokens, _FAIR_OUTPUT)
+    if isinstance(plan, WorstCase) and (plan.output_tokens >= wanted or limit <= AMPLE_OUTPUT):
         return request, plan
-    limit = max((len(block["content"]) for block in _last_results(attempt)), default=0)
     while limit > 0:
-        limit = limit // 2 if limit > 128 else 0
+        limit = limit * 2 // 3 if limit > 128 else 0
         request = _request(attempt, ask, limit)
-        if isinstance(plan := plan_unaided(attempt, request), WorstCase):
-            return request, plan
         if limit == 0:
             plan = await plan_by_count(attempt, request)
-    assert plan is not None
+        elif (bound := attempt.runtime.model.bound_input(request)) is not None:
+            plan = plan_for(attempt, request, bound)
+            if isinstance(plan, WorstCase) and plan.output_tokens >= wanted:
+                break
     return request, plan
-
-
-def _wanted_output(attempt: Attempt) -> int:
-    """Room for a reply below which long results are worth cutting."""
-    has_long_results = any(len(block["content"]) > AMPLE_OUTPUT for block in _last_results(attempt))
-    return min(attempt.runtime.model.max_tokens, AMPLE_OUTPUT // 4) if has_long_results else 0
-
-
-def _last_results(attempt: Attempt) -> list[dict[str, Any]]:
-    return [block for block in blocks_of(attempt.thread.raw_messages[-1]) if block["type"] == "tool_result"]
 
 
 def _request(attempt: Attempt, ask: str, result_bytes: int | None) -> Request:
