@@ -1,7 +1,5 @@
 """Budgets as ceilings: a call goes only if its worst case, and a wrap-up turn after it, fit what is left."""
 
-from decimal import Decimal
-
 from msgspec import Struct
 
 from stepfleet.core.budgets import Budgets
@@ -20,8 +18,6 @@ AMPLE_OUTPUT = 1024
 """The most that is kept back for the wrap-up's reply. With less room than this, a loose input bound is tightened."""
 WRAP_UP_INPUT = 80
 """Allowed for the wrap-up's own words and for the last tool results, which are cut to fit if they must be."""
-WRAP_UP_SHARE = 20
-"""The wrap-up's reply is allowed one part in this many of a small budget."""
 
 
 def check_steps(budgets: Budgets, spent: Spent | Usage) -> Stop | None:
@@ -64,17 +60,19 @@ class Terms(Struct, frozen=True):
             reread_rate = input_rate
             if model.cache_ttl and not wrap_up:
                 input_rate, _ = worst_rates(self.price, longest, model.cache_ttl)
-        kept_back = 0 if wrap_up else max(least, self._wrap_up_output(budgets, output_rate))
+        # Room for the wrap-up's reply mostly goes unused, so it is held to half a call and a twentieth of the budget.
+        ample, scant = (0, 0) if wrap_up else (min(output, AMPLE_OUTPUT), least)
 
         if budgets.max_tokens is not None:
-            fixed = input_tokens + reread + kept_back
+            fixed = input_tokens + reread + max(scant, min(ample, input_tokens // 2, budgets.max_tokens // 20))
             output = min(output, (budgets.max_tokens - spent.tokens - fixed) // (1 + echo))
             if output < least:
                 needed = fixed + least * (1 + echo)
                 figures = (f"{spent.tokens:,}", f"{budgets.max_tokens:,} tokens", f"{needed:,}")
                 return _no_room(StopReason.TOKEN_BUDGET, *figures, wrap_up)
         if budgets.max_usd is not None and self.price:
-            fixed = input_tokens * input_rate + reread * reread_rate + kept_back * output_rate
+            for_reply = min(ample * output_rate, input_tokens * reread_rate / 2, budgets.max_usd / 20)
+            fixed = input_tokens * input_rate + reread * reread_rate + max(scant * output_rate, for_reply)
             per_token = output_rate + echo * reread_rate
             room = budgets.max_usd - spent.usd - fixed
             if room < least * per_token:
@@ -86,14 +84,6 @@ class Terms(Struct, frozen=True):
 
     def is_roomy(self, fitted: WorstCase | Stop) -> bool:
         return isinstance(fitted, WorstCase) and fitted.output_tokens >= min(self.model.max_tokens, AMPLE_OUTPUT)
-
-    def _wrap_up_output(self, budgets: Budgets, output_rate: Decimal) -> int:
-        tokens = min(self.model.max_tokens, AMPLE_OUTPUT)
-        if budgets.max_tokens is not None:
-            tokens = min(tokens, budgets.max_tokens // WRAP_UP_SHARE)
-        if budgets.max_usd is not None and tokens * WRAP_UP_SHARE * output_rate > budgets.max_usd:
-            tokens = int(budgets.max_usd // (WRAP_UP_SHARE * output_rate))
-        return tokens
 
 
 def _no_room(reason: StopReason, used: str, ceiling: str, needed: str, wrap_up: bool) -> Stop:

@@ -1,0 +1,238 @@
+"""Wandering runs under random budgets and crashes: does any bill pass its ceiling, and how much is left unused?
+
+    python benchmarks/ceilings.py [--runs 10000] [--seed 1]
+
+The runs go through a real server, the real SDK and the stand-in, whose own bill is the judge. One worker is shut down
+mid-step again and again, and another, a process, is killed. The seed fixes the budgets, sizes and lost replies; which
+steps the crashes hit depends on timing. Exits with 1 if a ceiling was passed.
+"""
+
+import argparse
+import asyncio
+import logging
+import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from decimal import Decimal
+from math import ceil
+from pathlib import Path
+from random import Random
+
+from stepfleet import Agent, AnthropicModel, Budgets, Client, Submission, Thread, ToolCall, Worker, tool
+from stepfleet.testing import LocalServer, StandIn, WorkerProcess, eventually
+from stepfleet.testing.stand_in.billing import PRICES, Bill
+from stepfleet.testing.stand_in.script import Drop, FullReply, HttpError, Truncate
+
+TEXTS = (
+    "The parcel left the depot on Tuesday and is due by the end of the week. ",
+    '{"id":40417,"qty":[3,1,2],"sku":"A7-99/x"},',
+    "包裹已于周二离开仓库，预计本周末送达。",  # noqa: RUF001
+    "Посылка покинула склад во вторник. ",
+    "पार्सल मंगलवार को निकला। غادر الطرد المستودع 📦🚚 ",
+)
+MODELS = {
+    "cached": ("claude-sonnet-5-5", {}),
+    "cached_for_an_hour": ("claude-opus-5-5", {"cache_ttl": "1h", "max_tokens": 1500}),
+    "uncached": ("claude-haiku-4-5", {"cache_ttl": None, "max_tokens": 600}),
+}
+LOST_SHARE, REFUSED_SHARE = 0.02, 0.01
+
+
+def text(kind, chars):
+    return (TEXTS[kind] * (chars // len(TEXTS[kind]) + 1))[:chars]
+
+
+def spread(random, low, high):
+    return int(low * (high / low) ** random.random())
+
+
+@tool(idempotent=True)
+async def read(page: str, kind: int, chars: int) -> str:
+    """Read a page."""
+    return f"{page} {text(kind, chars)}"
+
+
+def make_agent(name, **address):
+    model, options = MODELS[name]
+    return Agent(name, AnthropicModel(model, **options, **address), "Keep reading.", [read])
+
+
+# For the worker process, which finds the stand-in in its environment.
+cached, cached_for_an_hour, uncached = map(make_agent, MODELS)
+
+
+def submission(seed, number):
+    random = Random(f"{seed}:{number}")
+    agent, tokens = random.choice(list(MODELS)), spread(random, 1_000, 150_000)
+    usd = PRICES[MODELS[agent][0]].input * spread(random, 1_500, 80_000) / 1_000_000
+    ceilings = random.choice([(tokens, None), (None, usd), (tokens, usd)])
+    task = f"{seed}:{number} {text(random.randrange(len(TEXTS)), spread(random, 5, 200))}"
+    return Submission(agent, task, f"{seed}:{number}", Budgets(None, *ceilings, None))
+
+
+class Wanderer:
+    """A script that never answers until it has to. Each run has its own scale of results and of replies."""
+
+    def __init__(self):
+        self.attempts = Counter()
+
+    def __call__(self, turn):
+        task = turn.messages[0]["content"]  # Blocks, if the wrap-up turn is the first.
+        name = (task if isinstance(task, str) else task[0]["text"]).split()[0]
+        self.attempts[name] += 1
+        run, random = Random(f"sizes:{name}"), Random(f"{name}:{self.attempts[name]}")
+        result_chars, reply_chars = spread(run, 100, 8_000), spread(run, 20, 800)
+        kind = random.randrange(len(TEXTS))
+        blocks = [text(kind, spread(random, reply_chars / 10, reply_chars))]
+        for position in range(0 if turn.wrap_up else random.choice([1, 1, 1, 2, 3])):
+            chars = spread(random, result_chars / 10, result_chars)
+            blocks.append(ToolCall("read", {"page": f"{turn.step}.{position}", "kind": kind, "chars": chars}))
+        luck = random.random()
+        if luck < LOST_SHARE:
+            # Half of the lost replies run to max_tokens, so they are billed at the very worst.
+            lost = FullReply(random.choice([blocks, [text(2, 2_000)]]))
+            return random.choice([Drop, Truncate])(reply=lost)
+        return HttpError(529) if luck < LOST_SHARE + REFUSED_SHARE else FullReply(blocks)
+
+
+@dataclass
+class Result:
+    """What one run was billed, by the stand-in, beside its own record."""
+
+    budgets: Budgets
+    bill: Bill
+    reason: str
+    answer: str
+    tokens: int
+    usd: Decimal
+    calls: list
+    takeovers: list
+
+    @classmethod
+    def of(cls, thread: Thread, bill: Bill):
+        calls = [entry for entry in thread.trace if entry.kind == "model"]
+        takeovers = [entry.detail for entry in thread.trace if entry.kind == "takeover"]
+        usage = thread.usage
+        return cls(
+            thread.head.budgets, bill, thread.stop_reason, thread.answer[:80], usage.tokens, usage.usd, calls, takeovers
+        )
+
+    @property
+    def lost(self):
+        return sum(call.ending == "lost" for call in self.calls)
+
+    @property
+    def faults(self):
+        found = [] if self.answer.strip() else ["it has no answer"]
+        for unit in ("tokens", "usd"):
+            billed, charged, ceiling = getattr(self.bill, unit), getattr(self, unit), self.ceiling(unit)
+            if ceiling is not None and max(billed, charged) > ceiling:
+                found.append(f"billed {billed} and charged {charged} {unit}, over the ceiling of {ceiling}")
+            if billed > charged or (billed != charged and not self.lost):
+                found.append(f"billed {billed} {unit}, but charged {charged}")
+        return found
+
+    def ceiling(self, unit):
+        return getattr(self.budgets, f"max_{unit}")
+
+    def unused(self, unit, *, wrap_up=True):
+        """What was left of the ceiling, over the dearest call that was answered. `None` if no step was."""
+        answered = [call for call in self.calls if call.ending not in ("lost", "error", "not_sent")]
+        if all(call.wrap_up for call in answered):
+            return None
+        dearest = max(getattr(call, unit) for call in answered if wrap_up or not call.wrap_up)
+        return float((self.ceiling(unit) - getattr(self, unit)) / dearest)
+
+
+async def measure(url, runs, seed, *, kills, shutdowns):
+    """The crashes are spread evenly over the runs. Returns each run's result, and the stand-in."""
+    submissions = [submission(seed, number) for number in range(runs)]
+    script = Wanderer()
+    with StandIn(script, latency=0.01, keep_requests=False) as api:
+        agents = [make_agent(name, base_url=api.url, api_key=api.api_key) for name in MODELS]
+        targets = [f"ceilings:{name}" for name in MODELS]
+        process = WorkerProcess(*targets, redis=url, concurrency=16, lease=2, env=api.env, cwd=Path(__file__).parent)
+
+        def begun(share):
+            return eventually(lambda: len(script.attempts) >= runs * share, 7200)
+
+        async def shut_down_workers():
+            for number in range(1, shutdowns + 1):
+                async with Worker(agents, url, concurrency=16, lease=2) as worker:
+                    await begun(number / (shutdowns + 1))
+                    worker.stop(at_once=True)
+            await Worker(agents, url, concurrency=16, lease=2).run()
+
+        async def kill_workers():
+            for number in range(1, kills + 1):
+                await begun(number / (kills + 1))
+                process.kill()
+                if number < kills:
+                    await asyncio.to_thread(process.start)
+
+        with process:
+            async with Client(url) as client, asyncio.TaskGroup() as group:
+                await agents[0].model.open()  # Imports the SDK now, or the process would have a long start.
+                await agents[0].model.close()
+                crashes = [group.create_task(shut_down_workers()), group.create_task(kill_workers())]
+                await client.submit_many(submissions)
+                for each in submissions:
+                    await client.wait(each.run_id)
+                for task in crashes:
+                    task.cancel()
+                bills = defaultdict(Bill)
+                for task, bill in list(api.bills.items()):
+                    bills[task.split()[0]] += bill
+                results = [Result.of(await client.thread(each.run_id), bills[each.run_id]) for each in submissions]
+    return results, api
+
+
+def unused(results, reason, unit, **options):
+    shares = (each.unused(unit, **options) for each in results if each.reason == reason)
+    return sorted(share for share in shares if share is not None)
+
+
+def percentile(ordered, percent):
+    return ordered[ceil(len(ordered) * percent / 100) - 1]
+
+
+def report(results, api):
+    calls = [call for each in results for call in each.calls]
+    stepped = [each for each in results if each.unused("tokens" if each.budgets.max_tokens else "usd") is not None]
+    unwrapped = sum(not any(call.wrap_up and call.ending != "not_sent" for call in each.calls) for each in stepped)
+    print(f"{len(results):,} runs, {api.bill.calls:,} billed calls, {api.count_calls:,} token counts")
+    print("stop reasons:", dict(Counter(str(each.reason) for each in results)))
+    print("takeovers:", dict(Counter(cause for each in results for cause in each.takeovers)))
+    print(f"attempts charged as lost: {sum(call.ending == 'lost' for call in calls):,}")
+    print(f"of {len(stepped):,} runs that took a step, {unwrapped:,} had no room for any wrap-up turn")
+    print(f"runs with a fault: {sum(bool(each.faults) for each in results)}; rejected requests: {len(api.rejected)}")
+    print("\n| Left unused, in calls | Runs | Median | p95 | p99 | Most | Within 2 |\n|---|---|---|---|---|---|---|")
+    whole, crashed = [each for each in results if not each.lost], [each for each in results if each.lost]
+    for label, shares in {
+        "Tokens": unused(whole, "token_budget", "tokens"),
+        "Tokens, with lost attempts": unused(crashed, "token_budget", "tokens"),
+        "Dollars": unused(whole, "cost_budget", "usd"),
+        "Dollars, with lost attempts": unused(crashed, "cost_budget", "usd"),
+        "Dollars, wrap-up not counted as a call": unused(whole, "cost_budget", "usd", wrap_up=False),
+    }.items():
+        if shares:
+            figures = " | ".join(f"{percentile(shares, percent):.2f}" for percent in (50, 95, 99, 100))
+            print(f"| {label} | {len(shares):,} | {figures} | {sum(one <= 2 for one in shares) / len(shares):.1%} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    logging.getLogger("stepfleet").setLevel(logging.CRITICAL)
+    crashes = {"kills": ceil(options.runs / 1000), "shutdowns": ceil(options.runs / 100)}
+    with LocalServer() as server:
+        results, api = asyncio.run(measure(server.url, options.runs, options.seed, **crashes))
+    report(results, api)
+    faults = [f"run {number}: {fault}" for number, each in enumerate(results) for fault in each.faults]
+    sys.exit("\n".join((faults + api.rejected)[:20]) or None)
+
+
+if __name__ == "__main__":
+    main()
