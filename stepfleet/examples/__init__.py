@@ -1,0 +1,1 @@
+"""Agents to copy. They ship with the package because `stepfleet demo` runs them."""
