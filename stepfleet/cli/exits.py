@@ -1,6 +1,7 @@
 """Exit codes, and the one line that every failure comes down to."""
 
 import os
+import re
 import sys
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -42,7 +43,9 @@ _CODES: dict[type[Exception], Exit] = {
 def exit_codes(**more: str) -> str:
     """A command's epilog: the codes that all commands share, and `more`, named as in `Exit`."""
     meanings = _MEANINGS | {Exit[name.upper()]: meaning for name, meaning in more.items()}
-    return "\b\nExit codes:\n" + "\n".join(f"  {code:<3} {meaning}" for code, meaning in sorted(meanings.items()))
+    return "\b\nExit codes:\n" + "\n".join(
+        f"  {code:<3} {meaning}" for code, meaning in sorted(meanings.items()) if meaning
+    )
 
 
 def say(message: str) -> None:
@@ -51,7 +54,7 @@ def say(message: str) -> None:
 
 
 def report(error: BaseException) -> int:
-    """Say what went wrong and return the exit code. An error that is nobody's but ours is raised again."""
+    """Say what went wrong and return the exit code. A bug of ours is raised again, with its traceback."""
     match error:
         case BaseExceptionGroup():
             return report(error.exceptions[0])  # pyright: ignore[reportUnknownMemberType, reportUnknownArgumentType]
@@ -64,7 +67,7 @@ def report(error: BaseException) -> int:
         case click.UsageError():
             # Click quotes arguments back, and any of them may be a URL with a password.
             hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-            message = error.format_message()
+            message = re.sub(r"(?s)(?<=://).*(?=@)|(?<=password=)[^&]*", "***", error.format_message())
             say(f"error: {message}{'' if message.endswith(('.', '?', '?)')) else '.'}{hint}")
             return Exit.USAGE
         case click.ClickException():
@@ -81,7 +84,7 @@ def report(error: BaseException) -> int:
 def one_line_errors() -> Generator[None]:
     try:
         yield
-    except click.exceptions.NoArgsIsHelpError:
+    except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
         raise
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
         raise click.exceptions.Exit(int(report(error))) from None

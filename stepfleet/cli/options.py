@@ -1,10 +1,19 @@
 """Options and value types that several commands share."""
 
+import asyncio
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+import time
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from functools import partial, wraps
+from typing import Any, TypeVar, get_args
 
 import click
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.money import dollars
+from stepfleet.core.run import State
+from stepfleet.core.stop_reason import StopReason
 
 F = TypeVar("F", bound=Callable[..., Any])
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -19,14 +28,105 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def duration(text: str | float) -> float:
-    if not (found := re.fullmatch(r"(\d{1,10}(?:\.\d*)?|\.\d+)([smhdw]?)", str(text).strip())):
+def duration(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,10}(?:\.\d*)?|\.\d+)([smhdw]?)", text.strip())):
         raise ValueError(f"{text!r} is not a duration; write seconds, or a number with a unit: 90, 15m, 1h, 7d")
     return float(found[1]) * _UNITS[found[2]]
+
+
+def moment(text: str) -> float:
+    if text[-1:].isalpha() and "-" not in text:
+        return time.time() - duration(text)
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        raise ValueError(f"{text!r} is not a time; write how long ago, such as 1h, or 2026-03-01T09:30Z") from None
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def amount(text: str) -> Any:
+    return dollars(text.removeprefix("$"), "it")
 
 
 # The client reads these two variables itself, so that a namespace in the URL wins here as it does in Python.
 connection = together(
     click.option("--redis", metavar="URL", help="[env var: STEPFLEET_REDIS; default: redis://localhost:6379]"),
     click.option("--namespace", metavar="NAME", help="[env var: STEPFLEET_NAMESPACE; default: stepfleet]"),
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
+
+
+def with_client(command: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
+    """Runs an async command with a `Client`, which connects on first use. What it returns is the exit code."""
+
+    @connection
+    @wraps(command)
+    def run(redis: str | None, namespace: str | None, **options: Any) -> None:
+        from stepfleet.queue.client import Client
+
+        async def main() -> int | None:
+            client = Client(redis, namespace=namespace)
+            try:
+                return await command(client, **options)
+            finally:
+                await client.close()
+
+        if code := asyncio.run(main()):
+            raise click.exceptions.Exit(int(code))
+
+    return run
+
+
+def _budget(name: str, parse: Callable[[str], object], metavar: str, show_default: bool) -> Callable[[Any], Any]:
+    """Commands get `budgets`, a dict of the flags that were given, since `None` is itself a value."""
+
+    def collect(ctx: click.Context, _: click.Parameter, text: str | None) -> None:
+        budgets = ctx.params.setdefault("budgets", {})
+        try:
+            if text is not None:
+                budgets[name] = None if text.lower() == "none" else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(f"{error}; none switches this budget off") from None
+
+    otherwise = f"Left out beside another: {getattr(Budgets(), name)}." if show_default else "Left out: the run's own."
+    flag = f"--{name.replace('_', '-')}"
+    return click.option(flag, metavar=f"{metavar}|none", callback=collect, expose_value=False, help=otherwise)
+
+
+def budget_flags(*, new_run: bool) -> Callable[[F], F]:
+    flag = partial(_budget, show_default=new_run)
+    return together(
+        flag("max_steps", whole_number, "N"),
+        flag("max_tokens", whole_number, "N"),
+        flag("max_usd", amount, "AMOUNT"),
+        flag("max_seconds", duration, "DURATION"),
+    )
+
+
+def _reasons(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> list[StopReason]:
+    return [reason for reason in StopReason if reason in names or (reason.is_budget and "budget" in names)]
+
+
+filters = together(
+    click.option("--agent", metavar="NAME", help="Only this agent's runs."),
+    click.option("--state", type=click.Choice(get_args(State)), help="waiting is for a time, parked for a person."),
+    click.option(
+        "--reason",
+        type=click.Choice([*map(str, StopReason), "budget"]),
+        multiple=True,
+        callback=_reasons,
+        metavar="REASON",
+        help=f"Repeatable: {', '.join(StopReason)}, or budget for any budget or cap.",
+    ),
+    click.option("--since", type=moment, metavar="TIME", help="How long ago (15m, 1h, 7d), or an ISO 8601 time."),
+    click.option("--until", type=moment, metavar="TIME", help="As --since."),
+)
+waiting = together(
+    click.option("--wait", is_flag=True, help="Wait until the run ends or needs a person, and print the result."),
+    click.option("--timeout", type=duration, help="Stop waiting after this long. The run goes on. Implies --wait."),
 )

@@ -1,25 +1,25 @@
 """Commands that run until they are signalled: worker, dev and exporter."""
 
 import asyncio
-import gc
 import logging
 import os
-import resource
-import signal
-import sys
-from collections.abc import Callable, Coroutine
+import socket
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Literal, NoReturn
+from typing import Any
 
 import click
 
-from stepfleet.cli.exits import Exit, exit_codes, report
+from stepfleet.cli.exits import Exit, exit_codes, say
 from stepfleet.cli.options import connection, duration, together
-from stepfleet.cli.targets import blame, load_agent
-from stepfleet.core.errors import StepfleetError
-from stepfleet.worker import logs
+from stepfleet.cli.process import Process, is_ready
+from stepfleet.cli.targets import load_agent
+from stepfleet.core.agent import Agent
+from stepfleet.queue.client import Client
+from stepfleet.worker.metrics import MetricsServer
+from stepfleet.worker.worker import Worker
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+USUAL_PORT = 6379
 _PORT = click.IntRange(0, 65_535)
 
 
@@ -45,66 +45,89 @@ _worker_settings = together(
 )
 
 
-@click.command(epilog=exit_codes(ok="drained", failed="start-up failed", stuck="a tool blocked the event loop"))
+_SERVING = {"ok": "drained", "failed": "an agent's own code failed", "stuck": "a tool blocked the event loop"}
+
+
+@click.command(epilog=exit_codes(**_SERVING))
 @_targets
-@connection
 @_worker_settings
-def worker(targets: tuple[str, ...], redis: str | None, namespace: str | None, **settings: Any) -> None:
+@connection
+def worker(targets: tuple[str, ...], redis: str | None, **settings: Any) -> None:
     """Run the steps of one or more agents.
 
     Each is MODULE:AGENT or path/to/file.py:AGENT, or comes from STEPFLEET_AGENTS, with spaces between. MODULE is found
     in the current directory too. SIGTERM or Ctrl-C starts a drain; a second one hands the steps back at once.
     """
-    _prepare(settings.pop("log_format"), settings.pop("log_level"))
+    process = Process(settings.pop("log_format"), settings.pop("log_level"))
+    agents = [load_agent(target) for target in targets]
+    process.run(lambda: _worker(process, agents, redis, settings).run())
+
+
+@click.command(epilog=exit_codes(**_SERVING, redis=""))
+@_targets
+@click.option("--port", type=_PORT, metavar="PORT", help="The server's. Default: 6379 if it is free, else any.")
+@_worker_settings
+@click.option("--namespace", metavar="NAME", help="[env var: STEPFLEET_NAMESPACE; default: stepfleet]")
+def dev(targets: tuple[str, ...], port: int | None, **settings: Any) -> None:
+    """Start a Redis or Valkey server on loopback, and a worker on it. Ctrl-C stops both, and the data is deleted.
+
+    Agents are named as for `stepfleet worker`. If no server is installed, Valkey is fetched once from conda-forge.
+    """
+    from stepfleet.testing.server import HOST, LocalServer
+
+    process = Process(settings.pop("log_format"), settings.pop("log_level"))
     agents = [load_agent(target) for target in targets]
 
-    from stepfleet.worker.worker import Worker
+    async def serve() -> None:
+        wanted = USUAL_PORT if port is None and _is_free(HOST, USUAL_PORT) else port
+        # Every client sends this password if it is set, and a server that has none would refuse them.
+        server = LocalServer(password=os.environ.get("STEPFLEET_REDIS_PASSWORD"), port=wanted)
+        with server:
+            url = f"redis://{HOST}:{server.port}"
+            worker = _worker(process, agents, url, settings)
+            working = asyncio.create_task(worker.run())
+            try:
+                while not (is_ready(worker) or working.done()):
+                    await asyncio.wait([working], timeout=0.02)
+            except asyncio.CancelledError:
+                working.cancel()
+            if is_ready(worker):
+                flags = f" --redis {url}" if server.port != USUAL_PORT or os.environ.get("STEPFLEET_REDIS") else ""
+                flags += f" --namespace {settings['namespace']}" if settings["namespace"] else ""
+                say(f"Serving on {url}. Ctrl-C stops it and deletes its data. In another terminal:")
+                say(f'stepfleet submit {agents[0].name} "your task" --wait{flags}')
+            await working
+
+    process.run(serve)
+
+
+@click.command(epilog=exit_codes(ok="stopped by a signal"))
+@_setting("--metrics-port", type=_PORT, default=9464, metavar="PORT", help="For /metrics, /healthz and /readyz.")
+@_metrics_host
+@_logging
+@connection
+def exporter(redis: str | None, namespace: str | None, metrics_port: int, metrics_host: str, **logs: Any) -> None:
+    """Serve the fleet's metrics, even with no worker up. Once started, it outlasts any outage of Redis."""
 
     async def serve() -> None:
-        worker = Worker(agents, redis, namespace=namespace, on_stuck=lambda: os._exit(Exit.STUCK), **settings)
-        loop = asyncio.get_running_loop()
+        async with (
+            Client(redis, namespace=namespace, patience=2) as client,
+            MetricsServer(
+                None, client.snapshot, host=metrics_host, port=metrics_port, alive=lambda: True, ready=lambda: True
+            ) as server,
+        ):
+            logging.getLogger("stepfleet").info("exporter.ready", extra={"metrics_port": server.port})
+            await asyncio.Event().wait()
 
-        def drain() -> None:
-            worker.stop()
-            for number in _SIGNALS:
-                loop.add_signal_handler(number, lambda: worker.stop(at_once=True))
-
-        for number in _SIGNALS:
-            loop.add_signal_handler(number, drain)
-        gc.freeze()
-        await worker.run()
-
-    _run_to_exit(serve())
+    Process(**logs).run(serve)
 
 
-def _prepare(log_format: Literal["json", "text"] | None, log_level: str) -> None:
-    for number in _SIGNALS:
-        signal.signal(number, lambda *_: _exit(Exit.OK))  # Nothing is held yet, so there is nothing to drain.
-    logs.configure(log_format or ("text" if sys.stderr.isatty() else "json"), log_level)
-    # Each step in flight holds a connection to the provider, and the usual soft limit is 1,024 or 256.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536) if hard < 0 else hard, hard))
+def _worker(process: Process, agents: Sequence[Agent], url: str | None, settings: dict[str, Any]) -> Worker:
+    process.worker = worker = Worker(agents, url, on_stuck=lambda: os._exit(Exit.STUCK), **settings)
+    return worker
 
 
-def _run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
-    try:
-        from uvloop import new_event_loop
-    except ImportError:
-        from asyncio import new_event_loop
-    try:
-        new_event_loop().run_until_complete(main)
-    except StepfleetError as error:
-        _exit(report(error))
-    except Exception as error:
-        logging.getLogger("stepfleet").debug("worker.failed", exc_info=True)
-        _exit(report(StepfleetError(f"{blame(error)} (--log-level debug gives the traceback)")))
-    _exit(Exit.OK)
-
-
-def _exit(code: int) -> NoReturn:
-    """Leave without waiting for the threads and tasks that tools left behind."""
-    with suppress(OSError, RuntimeError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(code)
+def _is_free(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_server((host, port)):
+        return True
+    return False

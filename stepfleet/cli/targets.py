@@ -51,7 +51,10 @@ def blame(error: BaseException) -> str:
     theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or [
         frame for frame in frames if not frame.filename.startswith(_LIBRARIES[:2]) and "importlib" not in frame.filename
     ]
-    return f"{theirs[-1].filename}, line {theirs[-1].lineno}: {what}" if theirs else what
+    if not theirs:
+        return what
+    function = "" if theirs[-1].name == "<module>" else f", in {theirs[-1].name}"
+    return f"{theirs[-1].filename}, line {theirs[-1].lineno}{function}: {what}"
 
 
 def _import_file(path: Path) -> ModuleType:

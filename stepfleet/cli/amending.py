@@ -1,0 +1,133 @@
+"""Commands that change runs: cancel, resume, follow-up and delete."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from stepfleet.cli import options
+from stepfleet.cli.exits import Exit, exit_codes, report
+from stepfleet.cli.obstacles import warn_of_obstacles
+from stepfleet.cli.output import run_fields, status, write, write_json
+from stepfleet.cli.results import BUDGET_OF, wait_for_one
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.errors import RunNotFound, UnreadableCheckpoint, WrongState
+from stepfleet.core.run import Run
+from stepfleet.queue.client import Client
+
+_run_ids = click.argument("run_ids", metavar="RUN_ID...", nargs=-1, required=True)
+_GOING_ON = exit_codes(
+    failed="the run cannot go on or, with --wait, stopped short", not_found="no such run", timeout="timed out"
+)
+
+
+@click.command(epilog=exit_codes(not_found="no such run"))
+@_run_ids
+@options.as_json
+@options.with_client
+async def cancel(client: Client, run_ids: tuple[str, ...], as_json: bool) -> int:
+    """Stop runs. Each keeps what it has, and can be resumed. One in the middle of a step ends within about a second."""
+
+    async def one(run_id: str) -> None:
+        run = await client.cancel(run_id)
+        ended = "cancelled" if run.stop_reason == "cancelled" else f"had already ended: {run.stop_reason}"
+        _print(run, as_json, ended if run.state == "done" else "is being cancelled")
+
+    return await _each(run_ids, one)
+
+
+@click.command(epilog=_GOING_ON)
+@_run_ids
+@options.budget_flags(new_run=False)
+@options.waiting
+@options.as_json
+@options.with_client
+async def resume(
+    client: Client, run_ids: tuple[str, ...], budgets: dict[str, Any], wait: bool, timeout: float | None, as_json: bool
+) -> int:
+    """Go on with stopped runs from their checkpoints, buying nothing twice.
+
+    A budget flag is a new ceiling, and what the run has used counts towards it. The others stay the run's own.
+    """
+    wait = wait or timeout is not None
+    if wait and len(run_ids) > 1:
+        raise click.UsageError("--wait is for one run")
+    agents: set[str] = set()
+
+    async def one(run_id: str) -> int | None:
+        run = await client.get(run_id)
+        raised = _merged(run, budgets)
+        if (name := BUDGET_OF.get(run.stop_reason or "")) and not (run.next_run_id or run.evaluation_case):
+            old, new = getattr(run.budgets, name, None), getattr(raised or run.budgets, name, None)
+            if old is not None and new is not None and new <= old:
+                flag = f"--{name.replace('_', '-')}"
+                raise WrongState(f"run {run_id} would stop for {run.stop_reason} again; give {flag} above {old}")
+        run = await client.resume(run_id, raised)
+        if wait:
+            return await wait_for_one(client, run.agent, run_id, timeout, as_json)
+        agents.add(run.agent)
+        _print(run, as_json, "resumed")
+
+    code = await _each(run_ids, one)
+    for agent in sorted(agents):
+        await warn_of_obstacles(client, agent)
+    return code
+
+
+@click.command("follow-up", epilog=_GOING_ON)
+@click.argument("run_id")
+@click.argument("task")
+@options.budget_flags(new_run=False)
+@options.waiting
+@options.as_json
+@options.with_client
+async def follow_up(
+    client: Client, run_id: str, task: str, budgets: dict[str, Any], wait: bool, timeout: float | None, as_json: bool
+) -> int | None:
+    """Send another message to a run that has ended. It goes on in the same thread, with a fresh budget."""
+    run = await client.follow_up(run_id, task, budgets=_merged(await client.get(run_id), budgets))
+    if wait or timeout is not None:
+        return await wait_for_one(client, run.agent, run_id, timeout, as_json)
+    _print(run, as_json, f"has the message, and is {status(run)[0]}")
+    await warn_of_obstacles(client, run.agent)
+
+
+@click.command(epilog=exit_codes(not_found="no such run"))
+@_run_ids
+@options.as_json
+@options.with_client
+async def delete(client: Client, run_ids: tuple[str, ...], as_json: bool) -> int:
+    """Remove runs and all their data, in any state. This cannot be undone."""
+
+    async def one(run_id: str) -> None:
+        if not await client.delete(run_id):
+            raise RunNotFound(f"there is no run {run_id!r}; check the id, or it has expired or was already deleted")
+        if as_json:
+            write_json({"run_id": run_id, "deleted": True})
+        else:
+            write(f"run {run_id} deleted")
+
+    return await _each(run_ids, one)
+
+
+async def _each(run_ids: Iterable[str], act: Callable[[str], Awaitable[int | None]]) -> int:
+    """One run that refuses does not hold up the rest."""
+    code = Exit.OK
+    for run_id in dict.fromkeys(run_ids):
+        try:
+            code = await act(run_id) or code
+        except (RunNotFound, WrongState, UnreadableCheckpoint) as error:
+            code = report(error)
+    return code
+
+
+def _merged(run: Run, flags: dict[str, Any]) -> Budgets | None:
+    return replace(run.budgets or Budgets(), **flags) if flags else None
+
+
+def _print(run: Run, as_json: bool, what: str) -> None:
+    if as_json:
+        write_json(run_fields(run))
+    else:
+        write(f"run {run.run_id} {what}")

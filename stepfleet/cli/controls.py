@@ -1,0 +1,159 @@
+"""Commands that hold the fleet back: pause, unpause, cap and limit."""
+
+from decimal import Decimal
+
+import click
+
+from stepfleet.cli import options
+from stepfleet.cli.exits import Exit, exit_codes, say
+from stepfleet.cli.output import command, percent, write, write_json, write_table
+from stepfleet.core.money import show_usd
+from stepfleet.queue.caps import Cap, Period
+from stepfleet.queue.client import Client
+
+_PERIODS = click.Choice(["day", "month"])
+_whose = options.together(
+    click.argument("tenant", required=False),
+    click.option("--fleet", is_flag=True, help="The whole fleet's cap, in place of a tenant's."),
+)
+
+
+@click.command(epilog=exit_codes())
+@click.argument("agent", required=False)
+@options.with_client
+async def pause(client: Client, agent: str | None) -> None:
+    """Hold back the new runs of AGENT, or with no AGENT of the whole fleet. Runs in flight go on."""
+    await client.pause(agent)
+    if agent is None:
+        return write(f"paused the fleet; `{command('unpause')}` lifts that")
+    write(f"paused agent {agent}; `{command('unpause', agent)}` lifts that")
+    if agent not in (known := (await client.snapshot()).agents):
+        say(f"warning: this fleet has no agent {agent} yet; it has {', '.join(known) or 'none'}")
+
+
+@click.command(epilog=exit_codes(failed="the whole fleet is paused, so the agent still is"))
+@click.argument("agent", required=False)
+@options.with_client
+async def unpause(client: Client, agent: str | None) -> int | None:
+    """Lift AGENT's pause and close its breaker. With no AGENT, lift every pause and close every breaker."""
+    await client.unpause(agent)
+    if agent is None:
+        return write("lifted every pause, and closed every breaker")
+    known = (await client.snapshot()).agents
+    if agent not in known:
+        say(f"warning: this fleet has no agent {agent} yet; it has {', '.join(known) or 'none'}")
+    elif known[agent].held == "paused":
+        say(f"error: agent {agent} is still held, since the whole fleet is paused; `{command('unpause')}` lifts that")
+        return Exit.FAILED
+    write(f"unpaused agent {agent}")
+
+
+@click.group()
+def cap() -> None:
+    """Spend caps for a tenant or the whole fleet, by UTC day or month."""
+
+
+@cap.command("set", epilog=exit_codes())
+@_whose
+@click.option("--usd", type=options.amount, required=True, help="The most that may be spent in a period.")
+@click.option("--per", type=_PERIODS, default="day", show_default=True)
+@options.with_client
+async def set_cap(client: Client, tenant: str | None, fleet: bool, usd: Decimal, per: Period) -> None:
+    """Set or change a cap. Spend counts from when it is first set."""
+    whose = _owner(tenant, fleet)
+    await client.set_cap(tenant, usd, per)
+    write(f"capped {whose} at {show_usd(usd)} a {per}")
+
+
+@cap.command("list", epilog=exit_codes())
+@options.as_json
+@options.with_client
+async def list_caps(client: Client, as_json: bool) -> None:
+    """List the caps, with what is spent and reserved."""
+    if not (caps := await client.caps()):
+        say("no caps are set")
+    elif as_json:
+        for each in caps:
+            write_json(each)
+    else:
+        write_table(CAP_COLUMNS, map(cap_row, caps))
+
+
+@cap.command("remove", epilog=exit_codes(not_found="no such cap"))
+@_whose
+@click.option("--per", type=_PERIODS, help="Default: both.")
+@options.with_client
+async def remove_cap(client: Client, tenant: str | None, fleet: bool, per: Period | None) -> int | None:
+    """Remove a cap. Runs that it stopped can then be resumed."""
+    whose = _owner(tenant, fleet)
+    if not await client.remove_cap(tenant, per):
+        say(f"error: {whose} has no such cap; see `{command('cap', 'list')}`")
+        return Exit.NOT_FOUND
+    write(f"removed the cap on {whose}")
+
+
+@click.group()
+def limit() -> None:
+    """Limits on a model's requests and tokens a minute, shared by the whole fleet."""
+
+
+@limit.command("set", epilog=exit_codes())
+@click.argument("model")
+@click.option("--requests", type=options.whole_number, metavar="N", help="Requests a minute.")
+@click.option("--tokens", type=options.whole_number, metavar="N", help="Tokens a minute.")
+@options.with_client
+async def set_limit(client: Client, model: str, requests: int | None, tokens: int | None) -> None:
+    """Set a model's limits. One that is left out stays as it is."""
+    if requests is None and tokens is None:
+        raise click.UsageError("give --requests, --tokens or both")
+    for old in await client.rate_limits():
+        if old.model == model:
+            requests, tokens = old.requests if requests is None else requests, old.tokens if tokens is None else tokens
+    await client.set_rate_limit(model, requests=requests, tokens=tokens)
+    limits = " and ".join(f"{most:,} {what}" for what, most in (("requests", requests), ("tokens", tokens)) if most)
+    write(f"limited model {model} to {limits} a minute")
+    if (used := {each for worker in await client.workers() for each in worker.models}) and model not in used:
+        say(f"warning: no worker uses model {model}; they use {', '.join(sorted(used))}")
+
+
+@limit.command("list", epilog=exit_codes())
+@options.as_json
+@options.with_client
+async def list_limits(client: Client, as_json: bool) -> None:
+    """List the limits."""
+    if not (limits := await client.rate_limits()):
+        say("no limits are set")
+    elif as_json:
+        for each in limits:
+            write_json(each)
+    else:
+        rows = [
+            [each.model, *(f"{most:,}" if most else "-" for most in (each.requests, each.tokens))] for each in limits
+        ]
+        write_table(("MODEL", ">REQUESTS/MIN", ">TOKENS/MIN"), rows)
+
+
+@limit.command("remove", epilog=exit_codes(not_found="no such limit"))
+@click.argument("model")
+@options.with_client
+async def remove_limit(client: Client, model: str) -> int | None:
+    """Remove a model's limits."""
+    if all(each.model != model for each in await client.rate_limits()):
+        say(f"error: model {model} has no limit; see `{command('limit', 'list')}`")
+        return Exit.NOT_FOUND
+    await client.set_rate_limit(model)
+    write(f"removed the limits on model {model}")
+
+
+CAP_COLUMNS = ("CAP ON", "PER", ">CAP", ">SPENT", ">RESERVED", ">USED")
+
+
+def cap_row(cap: Cap) -> list[str]:
+    used = percent(float(cap.spent / cap.usd) if cap.usd else None)
+    return [cap.tenant or "(fleet)", cap.per, *map(show_usd, (cap.usd, cap.spent, cap.reserved)), used]
+
+
+def _owner(tenant: str | None, fleet: bool) -> str:
+    if fleet == (tenant is not None):
+        raise click.UsageError("give either a TENANT or --fleet")
+    return "the fleet" if fleet else f"tenant {tenant}"

@@ -1,0 +1,75 @@
+"""Why runs are not moving, so that nobody waits in silence."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
+from difflib import get_close_matches
+
+from stepfleet.cli.exits import say
+from stepfleet.cli.output import command
+from stepfleet.core.errors import StepfleetError
+from stepfleet.core.snapshot import FleetSnapshot, ModelBreaker
+from stepfleet.queue.client import Client
+
+_LOOK_EVERY_SECONDS = 3
+
+
+def agent_obstacles(fleet: FleetSnapshot, name: str) -> Iterator[str]:
+    agent = fleet.agents.get(name)
+    if not (agent and agent.workers):
+        served = {each for worker in fleet.workers for each in worker.agents}
+        nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(name, served, 1))
+        yield f"no worker serves agent {name}{nearest}; its runs wait for `{command('worker', 'MODULE:AGENT')}`"
+    if agent and agent.held == "paused":
+        yield f"agent {name} is paused, so its new runs wait; lift that with `{command('unpause', name)}`"
+    if agent and agent.held == "breaker":
+        yield f"too many runs of agent {name} tripped, so its new runs wait; see why, then `{command('unpause', name)}`"
+
+
+def model_obstacle(model: str, breaker: ModelBreaker) -> str:
+    fix = "fix the key or the account" if breaker.cause == "account" else "they go on when a probe succeeds"
+    return f"model {model}'s breaker is open ({breaker.detail or breaker.cause}), so its runs wait; {fix}"
+
+
+async def obstacles(client: Client, agent: str) -> list[str]:
+    try:
+        fleet = await client.snapshot()
+    except StepfleetError:  # A producer's Redis user may not be allowed to look at the fleet.
+        return []
+    models = {model for worker in fleet.workers if agent in worker.agents for model in worker.models}
+    broken = [model_obstacle(name, each) for name, each in fleet.models.items() if name in models and each.cause]
+    return [*agent_obstacles(fleet, agent), *broken]
+
+
+async def warn_of_obstacles(client: Client, agent: str) -> None:
+    for obstacle in await obstacles(client, agent):
+        say(f"warning: {obstacle}")
+
+
+@asynccontextmanager
+async def watching(
+    client: Client, agent: str, run_id: Callable[[], str | None], tell: Callable[[str], None] = say
+) -> AsyncGenerator[None]:
+    """During the block, tell each obstacle once as it appears. `run_id` gives the run that is waited for now."""
+
+    async def watch() -> None:
+        told: set[str] = set()
+        while (current := run_id()) is not None:
+            found = await obstacles(client, agent)
+            with suppress(StepfleetError):
+                run = await client.get(current)
+                if run.state == "done" and not run.next_run_id:
+                    found = []
+                elif run.state == "waiting" and not found:
+                    found = [f"run {current} is waiting: {run.detail or 'it has a delay'}"]
+            for obstacle in found:
+                if obstacle not in told:
+                    tell(f"warning: {obstacle}")
+            told = {*found}
+            await asyncio.sleep(_LOOK_EVERY_SECONDS)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()

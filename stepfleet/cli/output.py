@@ -1,0 +1,129 @@
+"""Printing. Text from users, models and tools passes through here, and stays text."""
+
+import json as stdlib_json
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cache
+from io import TextIOWrapper
+from typing import Any
+
+import click
+from msgspec import json
+from rich.console import Console
+from rich.text import Text
+
+from stepfleet.core.money import show_usd
+from stepfleet.core.run import Run
+from stepfleet.core.text import one_line, printable
+from stepfleet.core.usage import Usage
+
+Cell = str | tuple[str, str]
+"""Text, or text and its style."""
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+@cache
+def _console(stream: Any) -> Console:
+    if isinstance(stream, TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    return _Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return _console(sys.stderr if stderr else sys.stdout)
+
+
+def styled(*cells: Cell) -> Text:
+    return Text.assemble(*((printable(text), style) for text, style in map(_pair, cells)))
+
+
+def write(*cells: Cell) -> None:
+    console().print(styled(*cells))
+
+
+def json_line(value: Any) -> str:
+    """`value`, or bytes that are JSON already, with whatever a terminal might act on written as an escape."""
+    line = (value if isinstance(value, bytes) else json.encode(value)).decode()
+    if line.isprintable():
+        return line
+    return re.sub("[^ -~]", lambda char: char[0] if char[0].isprintable() else stdlib_json.dumps(char[0])[1:-1], line)
+
+
+def write_json(value: Any) -> None:
+    click.echo(json_line(value).encode())
+
+
+def run_fields(run: Run) -> dict[str, Any]:
+    return json.decode(run.to_json())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> list[Text]:
+    """Lines in columns. A title that starts with > is aligned right. No cell is wrapped, so ids can be copied."""
+    titles = [Text(title.lstrip(">"), "bold") for title in header]
+    grid = [titles, *([Text(one_line(text), style) for text, style in map(_pair, row)] for row in rows)]
+    for title, column in zip(header, zip(*grid, strict=True), strict=True):
+        width = max(cell.cell_len for cell in column)
+        for cell in column:
+            cell.align("right" if title.startswith(">") else "left", width)
+    lines = [Text("  ").join(row) for row in grid]
+    for line in lines:
+        line.rstrip()
+    return lines
+
+
+def write_table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    out = console()
+    for line in table(header, rows):
+        if out.is_terminal:
+            line.truncate(out.width, overflow="ellipsis")
+        out.print(line)
+
+
+def command(*words: str) -> str:
+    """A command line to copy, aimed at the same fleet as this one. A URL that may hold a password is left out."""
+    given = click.get_current_context().params
+    if url := given.get("redis"):
+        words += ("--redis", "URL" if re.search("[@%]|password", url, re.IGNORECASE) else url)
+    if namespace := given.get("namespace"):
+        words += ("--namespace", namespace)
+    return shlex.join(("stepfleet", *words))
+
+
+def status(run: Run) -> tuple[str, str]:
+    if run.stop_reason is None:
+        return run.state, "cyan"
+    return run.stop_reason, "green" if run.stop_reason.is_success else "yellow" if run.state == "parked" else "red"
+
+
+def spent(usage: Usage) -> str:
+    money = show_usd(usage.usd)
+    if usage.estimated_tokens:
+        money += f" ({show_usd(usage.estimated_usd)} of it estimated, for lost replies)"
+    if usage.unpriced_calls:
+        money += f" and {count(usage.unpriced_calls, 'unpriced call')}"
+    return f"{count(usage.steps, 'step')}, {usage.tokens:,} tokens, {money}, {span(usage.seconds)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{max(seconds, 0) * 1000:.0f}ms" if seconds < 1 else f"{seconds:.{1 if seconds < 10 else 0}f}s"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else "<0.1%" if 0 < share < 0.001 else f"{round(share * 100, 1):g}%"
+
+
+def _pair(cell: Cell) -> tuple[str, str]:
+    return (cell, "") if isinstance(cell, str) else cell

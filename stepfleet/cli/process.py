@@ -1,0 +1,96 @@
+"""The life of a serving process: its limits and logs, its signals, and an exit that nothing can hold up."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Literal
+
+import click
+
+from stepfleet.cli.exits import Exit, report
+from stepfleet.cli.targets import blame
+from stepfleet.core.errors import StepfleetError
+from stepfleet.tools.failures import first_cause
+from stepfleet.worker import logs
+from stepfleet.worker.worker import Worker
+
+_LEAVING_SECONDS = 3
+_HANDING_BACK_SECONDS = 15
+
+
+def is_ready(worker: Worker) -> bool:
+    return worker._ready.is_set()  # pyright: ignore[reportPrivateUsage]
+
+
+class Process:
+    def __init__(self, log_format: Literal["json", "text"] | None, log_level: str) -> None:
+        self.worker: Worker | None = None
+        """Once this is ready, a signal drains it. Until then, a signal cancels the start-up."""
+        self._task: asyncio.Task[int] | None = None
+        self._is_stopping = False
+        # Not the loop's handlers: a start-up or a tool that blocks the loop would make the process deaf.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        logs.configure(log_format or ("text" if sys.stderr.isatty() else "json"), log_level)
+        # Each step in flight holds a connection to the provider, and the usual soft limit is 1,024 or 256.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20) if hard > 0 else max(soft, 65_536), hard))
+
+    def run(self, main: Callable[[], Awaitable[None]]) -> None:
+        try:
+            from uvloop import new_event_loop
+        except ImportError:
+            from asyncio import new_event_loop
+        gc.freeze()  # What was imported lives as long as the process, so collections need not walk it.
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            code = runner.run(self._outcome(main))
+            _exit_after(_LEAVING_SECONDS, code)  # Tools may have left threads or tasks that never end.
+        raise click.exceptions.Exit(int(code))
+
+    async def _outcome(self, main: Callable[[], Awaitable[None]]) -> int:
+        self._task = asyncio.current_task()
+        try:
+            await main()
+        except asyncio.CancelledError:
+            if not self._is_stopping:
+                raise
+        except Exception as error:
+            logging.getLogger("stepfleet").debug("process.failed", exc_info=True)
+            if not isinstance(cause := first_cause(error), StepfleetError):
+                cause = StepfleetError(f"{blame(cause)}; --log-level debug gives the traceback")
+            return report(cause)
+        return Exit.OK
+
+    def _on_signal(self, *_: object) -> None:
+        again, self._is_stopping = self._is_stopping, True
+        if self._task is None:
+            os._exit(Exit.OK)  # Still importing, so nothing is held.
+        if self._task.done():
+            return
+        soon = self._task.get_loop().call_soon_threadsafe
+        if (worker := self.worker) and is_ready(worker):
+            soon(lambda: worker.stop(at_once=again))
+            if again:
+                _exit_after(_HANDING_BACK_SECONDS, Exit.STUCK)
+        else:
+            soon(self._task.cancel)
+            _exit_after(_LEAVING_SECONDS, Exit.OK)
+
+
+def _exit_after(seconds: float, code: int) -> None:
+    def leave() -> None:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(code)
+
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,92 @@
+"""The report command."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, Any
+
+import click
+
+from stepfleet.cli import options
+from stepfleet.cli.exits import exit_codes, say
+from stepfleet.cli.listing import nothing_matches
+from stepfleet.cli.output import console, percent, styled, write, write_json
+from stepfleet.cli.task_file import numbered_lines
+from stepfleet.core.errors import InvalidInput, UnreadableCheckpoint
+from stepfleet.core.money import show_usd
+from stepfleet.core.run import Run
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.thread import Thread
+from stepfleet.guards.run_metrics import RunMetrics, advice, run_metrics
+from stepfleet.queue.client import Client
+
+
+@click.command(epilog=exit_codes())
+@click.argument("file", type=click.File("rb"), required=False)
+@options.filters
+@options.as_json
+@options.with_client
+async def report(client: Client, file: IO[bytes] | None, as_json: bool, **filters: Any) -> None:
+    """Give the loop rate, budget-stop rate and recovery rate of stopped runs, then the rest, and what they suggest.
+
+    The runs are the fleet's, or those in FILE, a JSON Lines file of threads such as `stepfleet export` writes.
+    """
+    # A run that waits for an approval has no outcome yet.
+    filters["reason"] = filters["reason"] or [each for each in StopReason if each is not StopReason.NEEDS_APPROVAL]
+    if file:
+        runs = [_figures_of(run) for run in _read(file) if _matches(run, **filters)]
+    else:
+        runs = [_figures_of(run) async for run in client.runs(**filters)]
+    metrics = run_metrics(runs)
+    reasons = dict(Counter(str(run.stop_reason) for run in runs).most_common())
+    if as_json:
+        leading = dict.fromkeys(("loop_rate", "budget_stop_rate", "recovery_rate"))
+        write_json(leading | dict(metrics) | {"stop_reasons": reasons, "advice": advice(metrics)})
+    elif runs:
+        _print(metrics, reasons)
+    else:
+        say("no runs match" if file else await nothing_matches(client, filters["agent"]))
+
+
+def _print(metrics: RunMetrics, reasons: dict[str, int]) -> None:
+    for name, share, meaning in (
+        ("Loop rate", metrics.loop_rate, "stopped for a loop, or by a budget while looping"),
+        ("Budget-stop rate", metrics.budget_stop_rate, "stopped by a budget while not looping"),
+        ("Recovery rate", metrics.recovery_rate, "of runs with a tool error still finished"),
+    ):
+        write(
+            (f"{name:<18}{percent(share):<7}", "bold"), ("no run had a tool error" if share is None else meaning, "dim")
+        )
+    write()
+    for name, figure in (
+        ("Runs", f"{metrics.runs:,} ({', '.join(f'{number:,} {reason}' for reason, number in reasons.items())})"),
+        ("Completion rate", percent(metrics.completion_rate)),
+        ("Steps", f"p50 {metrics.steps_p50}, p95 {metrics.steps_p95}"),
+        ("Tool error rate", percent(metrics.tool_error_rate)),
+        ("Mean cost", "no price" if metrics.mean_usd is None else show_usd(metrics.mean_usd)),
+    ):
+        write(f"{name:<18}{figure}")
+    for line in advice(metrics) or ["Nothing stands out."]:
+        write()
+        console().print(styled(line), soft_wrap=not console().is_terminal)
+
+
+def _read(file: IO[bytes]) -> Iterator[Run]:
+    for number, line in numbered_lines(file):
+        try:
+            head = Thread.from_json(line).head
+        except UnreadableCheckpoint as error:
+            raise InvalidInput(f"{file.name}, line {number}: {error}; give what `stepfleet export` writes") from None
+        yield Run.of(head, "parked" if head.ended_at is None else "done")
+
+
+def _matches(
+    run: Run, agent: str | None, state: str | None, reason: list[StopReason], since: float | None, until: float | None
+) -> bool:
+    at = run.ended_at or run.submitted_at
+    in_time = (since is None or at >= since) and (until is None or at <= until)
+    return in_time and agent in (None, run.agent) and state in (None, run.state) and run.stop_reason in reason
+
+
+def _figures_of(run: Run) -> Run:
+    """Without its answer and metadata, so that a week of runs fits in memory."""
+    return Run(run_id="", agent="", state=run.state, stop_reason=run.stop_reason, usage=run.usage, looping=run.looping)

@@ -1,0 +1,167 @@
+"""The show command."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+import click
+from msgspec import json
+
+from stepfleet.cli import options
+from stepfleet.cli.exits import exit_codes
+from stepfleet.cli.obstacles import warn_of_obstacles, watching
+from stepfleet.cli.output import Cell, command, console, run_fields, span, spent, status, styled, write, write_json
+from stepfleet.cli.results import next_moves
+from stepfleet.core.events import Event
+from stepfleet.core.money import show_usd
+from stepfleet.core.run import Run
+from stepfleet.core.text import one_line
+from stepfleet.queue.client import Client
+
+_MARGIN = 19
+_SHOWN_CHARS = 300
+
+
+@click.command(epilog=exit_codes(not_found="no such run"))
+@click.argument("run_id")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing until the run ends.")
+@click.option("--full", is_flag=True, help="Do not shorten tasks, arguments and results.")
+@click.option("--json", "as_json", is_flag=True, help="The run with its events; with --follow, one event a line.")
+@click.option("--thread", is_flag=True, help="The whole thread as JSON, as Thread.from_json reads it.")
+@options.with_client
+async def show(client: Client, run_id: str, follow: bool, full: bool, as_json: bool, thread: bool) -> None:
+    """Print a run step by step: calls, results, tokens, dollars and time, then how it ended and its answer."""
+    if thread:
+        if follow:
+            raise click.UsageError("--thread gives the run as it is now, so it does not go with --follow")
+        return write_json((await client.thread(run_id)).to_json().encode())
+    run = await client.get(run_id)
+    if as_json and not follow:
+        return write_json(run_fields(run) | {"events": [each async for each in client.events(run_id, follow=False)]})
+
+    story = _Story(run, full, follow)
+    if not as_json:
+        story.begin()
+    async with watching(client, run.agent, lambda: run_id if follow else None):
+        async for event in client.events(run_id, follow=follow):
+            (write_json if as_json else story.tell)(event)
+    if not as_json:
+        story.close(run := await client.get(run_id))
+        if not run.is_stopped:
+            await warn_of_obstacles(client, run.agent)
+
+
+class _Story:
+    def __init__(self, run: Run, full: bool, live: bool) -> None:
+        self._run, self._full, self._live = run, full, live
+        self._earlier_answer = ""
+
+    def begin(self) -> None:
+        run = self._run
+        submitted = datetime.fromtimestamp(run.submitted_at).astimezone()
+        write(("run ", "dim"), (run.run_id, "bold"), ("  agent ", "dim"), run.agent, ("  submitted ", "dim"),
+              f"{submitted:%Y-%m-%d %H:%M:%S %Z}")  # fmt: skip
+        for name, value in (("tenant", run.tenant), ("metadata", run.metadata), ("chain from", run.first_run_id)):
+            if value:
+                write((f"{name} ", "dim"), self._short(value))
+        write()
+
+    def tell(self, event: Event) -> None:
+        if self._earlier_answer:  # The run went on, so the answer at the foot will be another.
+            self._row("", ("answer", "dim"), self._short(self._earlier_answer))
+        self._earlier_answer = event.data["answer"] if event.type == "end" else ""
+        if described := self._describe(event):
+            self._row(datetime.fromtimestamp(event.at).strftime("%H:%M:%S"), *described)
+        if event.type == "step" and event.data["text"] and event.data["ending"] == "tools":
+            self._row("", ("  says", "dim"), self._short(event.data["text"]))
+        if event.type == "approval" and self._live:
+            write(" " * _MARGIN, (command("approve", self._run.run_id, event.data["id"]), "dim"))
+
+    def close(self, run: Run) -> None:
+        write()
+        write(("status   ", "dim"), status(run), f": {run.detail}" if run.detail else "")
+        write(("used     ", "dim"), spent(run.usage))
+        if budgets := run.budgets:
+            ceilings = (
+                budgets.max_steps is not None and f"{budgets.max_steps:,} steps",
+                budgets.max_tokens is not None and f"{budgets.max_tokens:,} tokens",
+                budgets.max_usd is not None and show_usd(budgets.max_usd),
+                budgets.max_seconds is not None and f"{budgets.max_seconds:g}s",
+            )
+            write(("budgets  ", "dim"), ", ".join(each for each in ceilings if each) or "none")
+        if run.failed_compensations:
+            write(("not undone ", "red"), ", ".join(run.failed_compensations))
+        for move in next_moves(run):
+            write(("next     ", "dim"), move)
+        if run.answer:
+            write()
+            write(run.answer)
+
+    def _describe(self, event: Event) -> tuple[Cell, ...] | None:
+        data = event.data
+        match event.type:
+            case "text":
+                return None
+            case "task":
+                return ("task", "bold"), self._short(data["text"] or "(no text)")
+            case "discard" if data["ending"] == "takeover":
+                return ("takeover", "yellow"), data["detail"]
+            case "discard" | "step" if not data["ok"]:
+                cost = f"; estimated {_cost(data)}" if data["ending"] == "lost" else ""
+                if event.type == "step":
+                    cost = f"; {_cost(data)}"
+                label = "wrap-up" if data["wrap_up"] else "attempt"
+                return (label, "red"), f"{data['ending']}: {self._short(data['detail'])}", (cost, "dim")
+            case "step":
+                label = "wrap-up" if data["wrap_up"] else f"step {event.step}"
+                ending = "" if data["ending"] in ("tools", "answer") else f", {data['ending']}"
+                overrun = ", above its worst case" if data["overrun"] else ""
+                return (label, "bold"), (f"{_cost(data)}, {span(data['seconds'])}", "dim"), (ending + overrun, "red")
+            case "call":
+                return ("  call", "cyan"), (one_line(data["tool"]), "cyan"), f" {self._short(data['arguments'])}"
+            case "result":
+                took = "stored result" if data["reused"] else span(data["seconds"])
+                label = ("  error", "red") if data["error"] else ("  result", "green")
+                return label, (f"{one_line(data['tool'])} ({took}) ", "dim"), self._short(data["content"])
+            case "warning":
+                return ("  warning", "yellow"), self._short(data["detail"])
+            case "wait":
+                return ("wait", "yellow"), f"{span(data['seconds'])} ({data['cause']})"
+            case "approval":
+                again = "" if data["question"] == "approval" else "; it may already have run"
+                return ("approval", "yellow"), f"{data['tool']} waits for a person, as {data['id']}{again}"
+            case "decision":
+                verb = "expired" if data["expired"] else "approved" if data["approved"] else "denied"
+                who = f" by {data['by']}" if data["by"] else ""
+                why = f": {data['reason']}" if data["reason"] and not data["expired"] else ""
+                return (verb, "green" if data["approved"] else "red"), self._short(f"{data['id']}{who}{why}")
+            case "trip" | "parked":
+                return (event.type, "red"), f"{data['reason']}: {data['detail']}"
+            case "compensation":
+                label = ("undone", "green") if data["ok"] else ("undo", "red")
+                return label, f"{data['tool']}{'' if data['ok'] else ' failed'} {self._short(data['detail'])}"
+            case "end":
+                return ("end", "bold"), data["stop_reason"]
+            case _:
+                return (event.type, "bold"), self._short(data) if data else ""
+
+    def _short(self, value: Any) -> str:
+        text = value if isinstance(value, str) else json.encode(value).decode()
+        return text if self._full else one_line(text, _SHOWN_CHARS)
+
+    def _row(self, time: str, label: Cell, *cells: Cell) -> None:
+        """Every line of the text is set in from the margin, so none can pass for an event."""
+        out, text = console(), styled(*cells)
+        margin = styled((f"{time:<8} ", "dim"), label)
+        margin.pad_right(max(1, _MARGIN - margin.cell_len))
+        for line in text.wrap(out, max(20, out.width - _MARGIN)) if out.is_terminal else text.split():
+            (row := margin + line).rstrip()
+            out.print(row)
+            margin = styled(" " * _MARGIN)
+
+
+def _cost(turn: dict[str, Any]) -> str:
+    cached = turn["cache_read_tokens"]
+    prompt = turn["input_tokens"] + cached + turn["cache_write_tokens"]
+    usd = "no price" if turn["usd"] is None else show_usd(Decimal(turn["usd"]))
+    return f"{prompt:,} tokens in{f' ({cached:,} cached)' if cached else ''}, {turn['output_tokens']:,} out, {usd}"
