@@ -23,10 +23,10 @@ drill: .venv/.dev
 on_server = server=$$($(BIN)/python -m stepfleet.testing.install '$(1)' $(2)) && STEPFLEET_SERVER=$$server $(PYTEST) $(ARGS)
 
 test-redis7: .venv/.dev
-	$(call on_server,redis-server=7.0,redis-server)
+	$(call on_server,redis-server 7.0.*,redis-server)
 
 test-redis8: .venv/.dev
-	$(call on_server,redis-server>=8,redis-server)
+	$(call on_server,redis-server 8.*,redis-server)
 
 test-valkey: .venv/.dev
 	$(call on_server,valkey-server,valkey-server)

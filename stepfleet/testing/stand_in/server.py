@@ -123,6 +123,10 @@ class StandIn:
         await runner.setup()
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         await asyncio.wrap_future(self._stop)
+        # aiohttp's own shutdown logs an error for each handler that ends while it waits.
+        for handler in asyncio.all_tasks() - {asyncio.current_task()}:
+            handler.cancel()
+        await asyncio.sleep(0)
         await runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
