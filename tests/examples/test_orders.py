@@ -2,12 +2,14 @@ import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from threading import Barrier
 
 import pytest
 from msgspec.structs import replace
 
 from stepfleet import CallContext, ConfigError, ScriptedModel, StopReason, ToolCall, ToolError, run
+from stepfleet.cli.task_file import read_tasks
 from stepfleet.examples.orders import Shop, get_order, refund_order, support
 
 pytestmark = pytest.mark.anyio
@@ -103,3 +105,10 @@ async def test_a_file_that_is_no_database_is_named_and_left_alone(shop):
     with pytest.raises(ConfigError, match=r"cannot use .*orders\.db .*set ORDERS_DB"):
         await run(calling(), "Where is order 1001?")
     assert shop.path.read_text() == "These are somebody's notes."
+
+
+def test_the_example_tasks_can_be_submitted_and_name_only_the_agents_tools():
+    with (Path(__file__).parents[2] / "examples/tasks.jsonl").open("rb") as file:
+        lines = read_tasks(file, support.name, {}, None)
+    assert "refund-1001" in [line.run_id for line in lines]
+    assert {name for line in lines for name in line.submission.tools or ()} <= {each.name for each in support.tools}
