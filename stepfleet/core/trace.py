@@ -27,6 +27,8 @@ class _Entry(Struct, tag_field="kind", gc=False):
 
 class Task(_Entry, tag="task"):
     message: int
+    id: str = ""
+    """A follow-up's `message_id`, by which a second send of it is known."""
 
 
 class ModelTurn(_Entry, tag="model"):

@@ -27,6 +27,7 @@ _CONTROL = (
     "breakers",
     "limits",
     "buckets",
+    "throttled",  # Calls that have taken from a bucket and are not yet corrected.
     "caps",
     "spend",
     "holds",
@@ -53,6 +54,7 @@ class Control(Slot):
     def __init__(self, namespace: str) -> None:
         super().__init__(f"{namespace}:control", _CONTROL)
         self.channel = f"{namespace}:control".encode()
+        self.finished_channel = f"{namespace}:finished".encode()  # lib/place.lua builds this too.
 
 
 class Partition(Slot):
@@ -64,6 +66,10 @@ class Partition(Slot):
     def run_keys(self, run_id: str) -> tuple[bytes, bytes]:
         """The run's hash and its log."""
         return f"{self.tag}:run:{run_id}".encode(), f"{self.tag}:log:{run_id}".encode()
+
+    def aside_key(self, run_id: str) -> bytes:
+        """Where a foreign value that was found in place of the run's hash is kept."""
+        return f"{self.tag}:aside:{run_id}".encode()
 
     def run_channel(self, run_id: str) -> bytes:
         return f"{self.namespace}:run:{run_id}".encode()

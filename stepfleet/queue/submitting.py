@@ -11,6 +11,10 @@ from stepfleet.queue.store import Store
 log = logging.getLogger("stepfleet")
 
 
+class BacklogFull(QueueFull):
+    """One agent's backlog is full. The server has room for others."""
+
+
 async def submit(store: Store, thread: Thread, *, delay: float = 0, priority: int = 0, max_backlog: int | None) -> bool:
     """Returns whether the run is new. With no `max_backlog`, even a full server takes it, so chains can drain."""
     head = thread.head
@@ -18,16 +22,25 @@ async def submit(store: Store, thread: Thread, *, delay: float = 0, priority: in
     (encoded, _, _), records, _ = Changes(thread, is_stored=False).take()
     lane_limit = 2**53 if max_backlog is None else -(-max_backlog // len(store.partitions))
     args = (head.run_id, head.agent, lane.channel, FORMAT_VERSION, encoded, priority, head.tenant or "")
-    verdict, *stored = await store.run(
-        "submit",
-        lane,
-        *(*args, round(delay * 1000), lane_limit, *records),
-        run_keys=lane.run_keys(head.run_id),
-        when_full="run" if max_backlog is None else "",
-        replicated=True,
-    )
+    args = (len(store.partitions), *args, round(delay * 1000), lane_limit, *records)
+    keys, when_full, confirmed = lane.run_keys(head.run_id), "run" if max_backlog is None else "", 0
+    while True:
+        try:
+            verdict, *stored = await store.run(
+                "submit", lane, confirmed, *args, run_keys=keys, when_full=when_full, replicated=True
+            )
+        except QueueFull:
+            # A run that is there already, perhaps from a sending whose reply was lost, must not be reported as refused.
+            if when_full or not await store.call(lane, "HGET", keys[0], "agent"):
+                raise
+            when_full = "run"
+            continue
+        if verdict != b"unconfirmed":
+            break
+        await store.confirm_layout()
+        confirmed = 1
     if verdict == b"full":
-        raise QueueFull(
+        raise BacklogFull(
             f"agent {head.agent}'s backlog is at its limit of {max_backlog:,} runs, so this was not accepted; "
             "add workers, or try again later"
         )

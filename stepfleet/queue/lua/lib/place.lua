@@ -23,13 +23,20 @@ local function place(outcome, step, wait, result)
   redis.call('HSET', run, 'state', state, 'step', step)
   if result ~= '' then redis.call('HSET', run, 'result', result) end
   if state == 'done' then
-    local retention = redis.call('HGET', settings, 'retention') or string.format('%d', WEEK)
+    local agent = redis.call('HGET', run, 'agent') or ''
+    local retention = redis.call('HGET', settings, 'retention:' .. agent) or string.format('%d', WEEK)
     redis.call('HDEL', run, 'cancel', 'entry', 'lease', 'crashes', 'interrupted')
     redis.call('ZREM', active, run_id)
     redis.call('ZADD', outcome == 'keep' and kept or ended, now, run_id)
     -- The stream exists only once a service has asked for it.
-    local oldest = string.format('%d', math.max(0, now - retention))
-    redis.call('XADD', finished, 'NOMKSTREAM', 'MINID', '~', oldest, '*', 'run', run_id)
+    local oldest = string.format('%d', math.max(0, now - math.max(retention, WEEK))) -- Other agents share it.
+    local announced = redis.call('XADD', finished, 'NOMKSTREAM', 'MINID', '~', oldest, '*', 'run', run_id)
+    if announced then
+      local earlier = redis.call('HGET', run, 'announced') -- One entry for each run, so that a delete can find it.
+      if earlier and earlier ~= announced then redis.call('XDEL', finished, earlier) end
+      redis.call('HSET', run, 'announced', announced)
+      redis.pcall('PUBLISH', string.match(run_channel, '^[^:]*') .. ':finished', finished)
+    end
     if outcome == 'finish' then
       redis.call('PEXPIRE', run, retention)
       redis.call('PEXPIRE', log, retention)
