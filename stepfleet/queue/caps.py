@@ -3,15 +3,18 @@
 They all live in the control slot, so one script checks and reserves against every cap that applies to a call.
 """
 
+import asyncio
 import time
 from decimal import Decimal
 from typing import Literal
 
 from msgspec import Struct
 
-from stepfleet.core.errors import InvalidInput
+from stepfleet.core.errors import InvalidInput, UnreadableCheckpoint
+from stepfleet.core.head import Head
 from stepfleet.core.money import dollars, from_nanos, to_nanos
 from stepfleet.core.names import check_id
+from stepfleet.queue.checkpoint import read_head
 from stepfleet.queue.pausing import set_everywhere
 from stepfleet.queue.store import Store, fields
 
@@ -51,14 +54,30 @@ async def remove_cap(store: Store, tenant: str | None, per: Period | None) -> bo
 
 
 async def list_caps(store: Store) -> list[Cap]:
-    control, caps = store.control, list[Cap]()
-    for field, limit in sorted(fields(await store.call(control, "HGETALL", control.keys["caps"])).items()):
+    control = store.control
+
+    async def read(field: str, limit: bytes) -> Cap:
         period = _period(field.partition("|")[0], store.now())
         spent, held = await store.call(
             control, "HMGET", control.keys["spend"], f"spent|{period}|{field}", f"held|{field}"
         )
-        caps.append(_cap(field, int(limit), int(spent or 0), int(held or 0)))
-    return caps
+        return _cap(field, int(limit), int(spent or 0), int(held or 0))
+
+    limits = fields(await store.call(control, "HGETALL", control.keys["caps"]))
+    return await asyncio.gather(*(read(field, limit) for field, limit in sorted(limits.items())))
+
+
+def holder(head: Head) -> str:
+    """The name under which a run holds money."""
+    return f"{head.nonce}:{head.run_id}"
+
+
+async def holder_of_stored(store: Store, run_id: str) -> str | None:
+    partition = store.partition(run_id)
+    try:
+        return holder(read_head(await store.call(partition, "HGET", partition.run_keys(run_id)[0], "head")))
+    except UnreadableCheckpoint:  # Or there is no such run.
+        return None
 
 
 async def reserve(

@@ -1,7 +1,8 @@
 """What producers and operators use. It needs neither an agent's code nor the provider's SDK."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+import secrets
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from decimal import Decimal
 from itertools import islice
@@ -15,19 +16,23 @@ from stepfleet.core.events import Event
 from stepfleet.core.limits import MAX_BACKLOG
 from stepfleet.core.messages import Content
 from stepfleet.core.names import check_id
+from stepfleet.core.outcome import Outcome
 from stepfleet.core.run import Run, State
 from stepfleet.core.snapshot import FleetSnapshot, WorkerInfo
 from stepfleet.core.stop_reason import StopReason
 from stepfleet.core.submission import Submission
+from stepfleet.core.telemetry import sending
 from stepfleet.core.thread import Thread
+from stepfleet.core.trace import Task
 from stepfleet.queue import amending, caps, pausing, presence, rate_limits, reading, submitting
 from stepfleet.queue.address import parse_address
 from stepfleet.queue.caps import Cap, Period
+from stepfleet.queue.finished import FinishedRuns
 from stepfleet.queue.inspect import Inspector
 from stepfleet.queue.rate_limits import RateLimit
 from stepfleet.queue.store import Store
 
-_BATCH = 500
+SUBMIT_BATCH = 500
 
 
 class Client:
@@ -90,7 +95,7 @@ class Client:
     async def submit_many(self, submissions: Iterable[Submission]) -> list[str]:
         """Returns the ids in order. If it raises, some were accepted: give each a `run_id`, and send them all again."""
         store, remaining, run_ids = await self._open(), iter(submissions), list[str]()
-        while batch := list(islice(remaining, _BATCH)):
+        while batch := list(islice(remaining, SUBMIT_BATCH)):
             for result in await asyncio.gather(*(self._submit(store, each) for each in batch), return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result
@@ -120,11 +125,21 @@ class Client:
             why = f"no worker serves agent {run.agent}; start one with `stepfleet worker MODULE:AGENT`"
         raise TimeoutError(f"run {run_id} is still {run.state} after {timeout:g} s" + (f": {why}" if why else ""))
 
-    async def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
+    async def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncGenerator[Event]:
         """The run's events after that id. With `follow`, until it ends; waiting for a person is not an end."""
         async with aclosing(reading.events(await self._open(), run_id, after, follow)) as events:
             async for event in events:
                 yield event
+
+    async def finished(self, group: str, *, consumer: str | None = None, lease: float = 30) -> AsyncGenerator[Run]:
+        """Runs as they end, each at least once to one consumer in `group`. A new group begins with all that are kept.
+
+        Asking for the next run acknowledges the last. A dead consumer's run goes to another after `lease` seconds.
+        """
+        name = secrets.token_hex(8) if consumer is None else consumer
+        async with aclosing(FinishedRuns(await self._open(), group, name, lease).read()) as runs:
+            async for run in runs:
+                yield run
 
     async def cancel(self, run_id: str) -> Run:
         """A run in the middle of a step ends within about a second; any other, at once. It keeps what it has."""
@@ -143,14 +158,37 @@ class Client:
         """Go on from a stopped run's checkpoint. `budgets` are new ceilings, towards which its use so far counts."""
         return await self._amend(run_id, lambda thread, now: continuing.resume(thread, budgets, now))
 
-    async def follow_up(self, run_id: str, task: Content, *, budgets: Budgets | None = None) -> Run:
-        """Add a user message to a stopped run, with a fresh budget. Mid-run, it raises `WrongState`."""
-        return await self._amend(run_id, lambda thread, now: continuing.follow_up(thread, task, budgets, now))
+    async def follow_up(
+        self, run_id: str, task: Content, *, budgets: Budgets | None = None, message_id: str | None = None
+    ) -> Run:
+        """Add a user message to a stopped run, with a fresh budget. Mid-run, it raises `WrongState`.
+
+        The same `message_id` twice is one message, whatever state the run is in by then.
+        """
+        if message_id is not None:
+            check_id(message_id, "message_id")
+        sent_as = message_id or secrets.token_hex(6)
+
+        def change(thread: Thread, now: float) -> Outcome | None:
+            if any(isinstance(entry, Task) and entry.id == sent_as for entry in thread.trace):
+                return None
+            outcome = continuing.follow_up(thread, list(task) if isinstance(task, tuple) else task, budgets, now)
+            next(entry for entry in reversed(thread.trace) if isinstance(entry, Task)).id = sent_as
+            thread.head.traceparent = None  # This task's steps join this producer's trace, not the last one's.
+            with sending(thread.head):
+                return outcome
+
+        return await self._amend(run_id, change)
 
     async def delete(self, run_id: str) -> bool:
         """Remove a run and all its data, in any state. Returns whether it existed."""
         check_id(run_id, "run_id")
-        return await amending.delete(await self._open(), run_id)
+        store = await self._open()
+        holder = await caps.holder_of_stored(store, run_id)
+        existed = await amending.delete(store, run_id)
+        if holder:  # Its worker has lost the lease, and will not settle a call that is under way.
+            await caps.settle(store, holder, "", None)
+        return existed
 
     async def runs(
         self,
@@ -160,7 +198,7 @@ class Client:
         reason: str | Iterable[str] | None = None,
         since: float | None = None,
         until: float | None = None,
-    ) -> AsyncIterator[Run]:
+    ) -> AsyncGenerator[Run]:
         """Newest first. Times are seconds since the epoch, and apply to when a run ended, or else started or queued."""
         try:
             reasons = [StopReason(each) for each in ([reason] if isinstance(reason, str) else reason or ())]
@@ -212,7 +250,8 @@ class Client:
     async def _submit(self, store: Store, submission: Submission) -> str:
         thread = submission.new_thread(store.now())
         delay, priority = submission.delay, submission.priority
-        await submitting.submit(store, thread, delay=delay, priority=priority, max_backlog=self._max_backlog)
+        with sending(thread.head):
+            await submitting.submit(store, thread, delay=delay, priority=priority, max_backlog=self._max_backlog)
         return thread.run_id
 
     async def _amend(self, run_id: str, change: amending.Change) -> Run:

@@ -5,18 +5,18 @@ from typing import Any
 
 from msgspec import MsgspecError, json
 
-from stepfleet.core.errors import QueueFull
+from stepfleet.core.errors import QueueFull, StepfleetError
 from stepfleet.core.limits import MAX_BACKLOG
 from stepfleet.core.submission import Submission
-from stepfleet.core.text import one_line
+from stepfleet.core.text import one_line, storable
 from stepfleet.queue.store import Store, fields
-from stepfleet.queue.submitting import submit
+from stepfleet.queue.submitting import BacklogFull, submit
 
 _BATCH = 200
 
 
 async def drain_inbox(store: Store, worker: str) -> list[str]:
-    """Submit the entries that wait, and return why each malformed one was set aside.
+    """Submit the entries that wait, and return why each that cannot be accepted was set aside.
 
     An entry is deleted only after its run is stored, and always gives the same run id, so none is lost or doubled.
     """
@@ -30,21 +30,25 @@ async def drain_inbox(store: Store, worker: str) -> list[str]:
 
 
 async def _accept(store: Store, entry: bytes, flat: Any) -> str | None:
-    """Returns why the entry was set aside, nothing if it was accepted, or `None` if it must wait for room."""
+    """Returns why the entry was set aside, nothing if it was accepted, or `None` if it must wait for memory."""
     control = store.control
     try:
-        if (document := fields(flat).get("json")) is None:
-            raise ValueError("the entry has no field named json")
-        submission = json.decode(document, type=Submission)
-    except (MsgspecError, ValueError, RecursionError) as error:
-        reason = one_line(str(error), 500)
+        await _submit(store, entry, fields(flat).get("json"))
+    except (MsgspecError, ValueError, RecursionError, StepfleetError) as error:
+        # One for a full backlog goes too: were it to wait at the front, it would hold up every other agent's.
+        if isinstance(error, QueueFull) and not isinstance(error, BacklogFull):
+            return None
+        reason = one_line(storable(str(error)), 500)
         await store.run("reject_inbox", control, entry, reason)
         return reason
-    submission.run_id = submission.run_id or f"inbox-{entry.decode()}"
-    thread = submission.new_thread(store.now())
-    try:
-        await submit(store, thread, delay=submission.delay, priority=submission.priority, max_backlog=MAX_BACKLOG)
-    except QueueFull:
-        return None
     await store.call(control, "XDEL", control.keys["inbox"], entry)
     return ""
+
+
+async def _submit(store: Store, entry: bytes, document: bytes | None) -> None:
+    if document is None:
+        raise ValueError("the entry has no field named json")
+    submission = json.decode(document, type=Submission)
+    submission.run_id = submission.run_id or f"inbox-{entry.decode()}"
+    thread = submission.new_thread(store.now())
+    await submit(store, thread, delay=submission.delay, priority=submission.priority, max_backlog=MAX_BACKLOG)

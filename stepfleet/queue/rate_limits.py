@@ -40,4 +40,5 @@ async def take(store: Store, model: str, call: str, tokens: int) -> float:
 
 
 async def give_back(store: Store, model: str, call: str, requests: int, tokens: int) -> None:
-    await store.run("throttle", store.control, model, f"{call}:back", -requests, -tokens)
+    """Correct a take by what the call did not use, once. Negative `tokens` are for a call that used more."""
+    await store.run("throttle", store.control, model, call, -requests, -tokens)

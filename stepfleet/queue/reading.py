@@ -2,13 +2,14 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from itertools import chain, repeat
 from typing import Any
 
 from msgspec import Struct
 
 from stepfleet.core.ending import end
-from stepfleet.core.errors import NewerFormat, RunNotFound, UnreadableCheckpoint
+from stepfleet.core.errors import InvalidInput, NewerFormat, RunNotFound, UnreadableCheckpoint
 from stepfleet.core.events import Event, EventReader
 from stepfleet.core.names import check_id
 from stepfleet.core.run import Run, State
@@ -18,7 +19,8 @@ from stepfleet.queue.checkpoint import Changes, read_head, read_thread
 from stepfleet.queue.notifier import woken
 from stepfleet.queue.store import Store, fields
 
-_POLL_SECONDS = 2.0
+_POLL_SECONDS = (2.0, 3.0, 5.0, 8.0)
+"""Polls only make up for a lost message, so they grow rarer, and thousands of waiters cost little."""
 
 
 class Loaded(Struct):
@@ -74,7 +76,7 @@ async def load(store: Store, run_id: str, *, watch: bool = False) -> Loaded:
 async def wait(store: Store, run_id: str) -> Run:
     if (run := await get(store, run_id)).is_stopped:
         return run
-    news = asyncio.Event()
+    news, pauses = asyncio.Event(), _pauses()
 
     def listen(state: bytes) -> None:
         if state not in (b"running", b"waiting"):
@@ -82,14 +84,16 @@ async def wait(store: Store, run_id: str) -> Run:
 
     with store.notifier.listen(store.partition(run_id).run_channel(run_id), listen):
         while not run.is_stopped:
-            await woken(news, _POLL_SECONDS * random.uniform(0.75, 1.25))
+            await woken(news, next(pauses))
             run = await get(store, run_id)
     return run
 
 
 async def events(store: Store, run_id: str, after: int, follow: bool) -> AsyncGenerator[Event]:
+    if type(after) is not int or after < 0:
+        raise InvalidInput(f"after must be an event's id, or 0 for all; got {after!r:.80}")
     loaded = await load(store, run_id, watch=follow)
-    reader, news = EventReader(loaded.thread), asyncio.Event()
+    reader, news, pauses = EventReader(loaded.thread), asyncio.Event(), _pauses()
     with store.notifier.listen(store.partition(run_id).run_channel(run_id), lambda _: news.set()):
         while True:
             for event in reader:
@@ -97,7 +101,7 @@ async def events(store: Store, run_id: str, after: int, follow: bool) -> AsyncGe
                     yield event
             if loaded.state == "done" or not follow:
                 return
-            await woken(news, _POLL_SECONDS)
+            await woken(news, next(pauses))
             stored, records, _ = await _read(store, run_id, loaded.records, True)
             if "aside" in stored or int(stored["seq"]) < loaded.seq:  # Or a failover has rolled it back.
                 after = max(after, reader.last_id)
@@ -107,6 +111,10 @@ async def events(store: Store, run_id: str, after: int, follow: bool) -> AsyncGe
                 loaded.thread.extend_from_log(records)
                 loaded.state, loaded.seq = stored["state"].decode(), int(stored["seq"])
                 loaded.records += len(records)
+
+
+def _pauses() -> Iterator[float]:
+    return (seconds * random.uniform(0.75, 1.25) for seconds in chain(_POLL_SECONDS, repeat(_POLL_SECONDS[-1])))
 
 
 async def _read(store: Store, run_id: str, first: int, watch: bool) -> tuple[dict[str, Any], list[bytes], bytes | None]:

@@ -1,9 +1,9 @@
 """An agent made ready to run: its model open, its price found, its tools gathered."""
 
 from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct, json
 
@@ -12,11 +12,16 @@ from stepfleet.core.errors import ConfigError
 from stepfleet.core.model import Model
 from stepfleet.core.policies import Chain
 from stepfleet.core.prompt import Prompt
+from stepfleet.core.telemetry import active_tracer
+from stepfleet.core.thread import Thread
 from stepfleet.core.tool import Tool
 from stepfleet.core.typed import schema_of
 from stepfleet.guards.budget import Terms
 from stepfleet.guards.prices import list_price
 from stepfleet.tools.define import definition
+
+if TYPE_CHECKING:
+    from stepfleet.worker.tracing import Tracing
 
 
 class Kit(Struct, frozen=True):
@@ -35,6 +40,7 @@ class Runtime:
     tools: Mapping[str, Tool]
     prompt: Prompt
     deps: Any
+    tracing: "Tracing | None" = None
 
     def __post_init__(self) -> None:
         self._whole_kit = self._kit(self.prompt)
@@ -45,6 +51,10 @@ class Runtime:
         if allowed is not None:
             return self._kit(prompt.narrowed(allowed))
         return self._whole_kit if prompt is self.prompt else self._kit(prompt)
+
+    def span(self, thread: Thread) -> AbstractContextManager[None]:
+        """Encloses an in-process run's steps."""
+        return self.tracing.invocation(thread) if self.tracing else nullcontext()
 
     def _kit(self, prompt: Prompt) -> Kit:
         tools = {name: self.tools[name] for name in prompt.tool_names if name in self.tools}
@@ -79,4 +89,10 @@ async def open_runtime(agent: Agent, *, needs_price: bool) -> AsyncGenerator[Run
             tools += [each] if isinstance(each, Tool) else await stack.enter_async_context(each.open())
         check_distinct(agent.name, tools)
         prompt = Prompt(agent.system, tuple(Raw(definition(tool)) for tool in tools), output_schema)
-        yield Runtime(agent, model, Terms(model, price), {tool.name: tool for tool in tools}, prompt, deps)
+        terms, tracing = Terms(model, price), None
+        if tracer := active_tracer():
+            from stepfleet.worker.tracing import Tracing
+
+            tracing = Tracing(tracer, model)
+            model, tools = tracing.model, [*map(tracing.tool, tools)]
+        yield Runtime(agent, model, terms, {tool.name: tool for tool in tools}, prompt, deps, tracing)

@@ -36,6 +36,7 @@ from stepfleet.worker.fleet_journal import Fleet
 from stepfleet.worker.heartbeat import Heartbeat
 from stepfleet.worker.logs import log_entries
 from stepfleet.worker.metrics import MetricsServer, WorkerMetrics
+from stepfleet.worker.otlp import exporting_spans
 from stepfleet.worker.runtime import Runtime, open_runtime
 from stepfleet.worker.slots import Slots
 from stepfleet.worker.step import step
@@ -110,6 +111,7 @@ class Worker:
 
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(exporting_spans())
             store = Store(self._address)
             await store.open(patience=10)
             stack.push_async_callback(store.close)
@@ -140,7 +142,12 @@ class Worker:
         lanes = [lane for name in runtimes for lane in store.lanes(name)]
         self._chores = {lane: Chores(consumer, lane, fetcher, len(lanes)) for lane in lanes}
         fleet = Fleet(store, admission, fetcher.wants_next, self._on_written)
-        self._slots = Slots(self._concurrency, step, runtimes, consumer, fleet, self._metrics, self._on_leave)
+        take_step = step
+        if any(runtime.tracing for runtime in runtimes.values()):
+            from stepfleet.worker.tracing import traced_step
+
+            take_step = traced_step(step)
+        self._slots = Slots(self._concurrency, take_step, runtimes, consumer, fleet, self._metrics, self._on_leave)
 
         timeouts = [tool.timeout for runtime in runtimes.values() for tool in runtime.tools.values()]
         self._watchdog = Watchdog(self._metrics, max(STUCK_SECONDS, 2 * max(timeouts, default=0)), self._on_stuck)

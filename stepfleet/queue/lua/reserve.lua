@@ -15,6 +15,16 @@ for _, expired in ipairs(redis.call('ZRANGE', hold_expiries, '-inf', now, 'BYSCO
   settle(expired)
 end
 
+-- A day's first call forgets the periods before the last day that had one. That day stays, for calls sent during it.
+local last_day = redis.call('HGET', spend, 'day')
+if not last_day or day > last_day then
+  for _, field in ipairs(last_day and redis.call('HKEYS', spend) or {}) do
+    local period = string.match(field, '^spent|([^|]*)')
+    if period and period < string.sub(last_day, 1, #period) then redis.call('HDEL', spend, field) end
+  end
+  redis.call('HSET', spend, 'day', day)
+end
+
 local periods, must_wait = {}, false
 for _, scope in ipairs({ '', tenant ~= '' and tenant or nil }) do
   for per, period in pairs({ day = day, month = month }) do

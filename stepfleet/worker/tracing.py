@@ -1,0 +1,227 @@
+"""Spans for steps, model calls and tools. They wrap what a step is given, so a step that is not traced pays nothing.
+
+This module is imported only by a process that has a tracer provider.
+"""
+
+import asyncio
+import inspect
+import os
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from msgspec import json
+from msgspec.structs import replace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode, Tracer, get_current_span
+
+from stepfleet.core import telemetry as names
+from stepfleet.core.messages import calls_of
+from stepfleet.core.model import Model, ModelError, Reply, Request, TextSink
+from stepfleet.core.outcome import Outcome
+from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.text import cut, describe, one_line, redact
+from stepfleet.core.thread import Thread
+from stepfleet.core.tool import Tool
+from stepfleet.core.typed import to_json
+from stepfleet.tools.results import render
+from stepfleet.tools.threads import in_thread
+from stepfleet.worker.journal import Journal
+
+if TYPE_CHECKING:
+    from stepfleet.worker.runtime import Runtime
+
+_MAX_CONTENT_BYTES = 50_000
+_FINISH_REASONS = {"answer": "stop", "tools": "tool_call", "cut_off": "length", "refused": "content_filter"}
+# The run being worked on, and the calls that have had a span, each by its message and position.
+_working_on: ContextVar[tuple[Thread, set[tuple[int, int]]]] = ContextVar("working_on")
+_NO_RUN = Thread(), set[tuple[int, int]]()
+
+
+class Tracing:
+    """One agent's spans."""
+
+    def __init__(self, tracer: Tracer, model: Model) -> None:
+        self._tracer = tracer
+        self._has_content = os.environ.get(names.CAPTURE_CONTENT, "").lower() in ("true", "span_only", "span_and_event")
+        provider = type(model).__name__.removesuffix("Model").lower()  # AnthropicModel is `anthropic`.
+        self._of_model = {names.PROVIDER: provider, names.REQUEST_MODEL: model.name}
+        self._model = model
+
+    @property
+    def model(self) -> Model:
+        traced: Any = _TracedModel(self._model, self._complete)
+        return traced
+
+    def tool(self, tool: Tool) -> Tool:
+        # Async even for a blocking tool, so that the span ends at a timeout and not when the thread does.
+        async def call(**arguments: Any) -> Any:
+            attributes = {names.OPERATION: names.EXECUTE_TOOL, names.TOOL_NAME: tool.name, names.TOOL_TYPE: "function"}
+            with self._span(f"{names.EXECUTE_TOOL} {tool.name}", SpanKind.INTERNAL, attributes) as span:
+                if call_id := _claim_call(tool.name):
+                    span.set_attribute(names.TOOL_CALL_ID, call_id)
+                if self._has_content:
+                    given = {name: value for name, value in arguments.items() if name != tool.context_parameter}
+                    span.set_attribute(names.TOOL_ARGUMENTS, cut(to_json(given), _MAX_CONTENT_BYTES))
+                if tool.blocking:
+                    value = await in_thread(tool.name, tool.function, arguments)
+                    value = await value if inspect.isawaitable(value) else value
+                else:
+                    value = await tool.function(**arguments)
+                if self._has_content:
+                    span.set_attribute(names.TOOL_RESULT, cut(render(value), _MAX_CONTENT_BYTES))
+                return value
+
+        return replace(tool, function=call, blocking=False, compensate=tool.compensate and self.tool(tool.compensate))
+
+    @contextmanager
+    def delivery(self, journal: Journal) -> Generator[None]:
+        """One attempt at one step on the fleet."""
+        head = journal.thread.head
+        parent = names.context_of(head.traceparent)
+        sender = get_current_span(parent).get_span_context()
+        attributes = {**names.messaging(names.PROCESS, head), names.TAKEOVER: bool(journal.interrupted)}
+        links = (Link(sender),) if sender.is_valid else ()
+        with self._span(f"{names.PROCESS} {head.agent}", SpanKind.CONSUMER, attributes, parent, links):
+            if not sender.is_valid:  # The producer was not traced. The run's later steps join its first.
+                head.traceparent = names.current_traceparent()
+            with self.invocation(journal.thread):
+                yield
+
+    @contextmanager
+    def invocation(self, thread: Thread) -> Generator[None]:
+        head = thread.head
+        attributes = {
+            **self._of_model,
+            names.OPERATION: names.INVOKE_AGENT,
+            names.AGENT_NAME: head.agent,
+            names.CONVERSATION_ID: head.run_id,
+            names.STEP: head.usage.steps,
+            **({names.TENANT: head.tenant} if head.tenant else {}),
+        }
+        with self._span(f"{names.INVOKE_AGENT} {head.agent}", SpanKind.INTERNAL, attributes) as span:
+            token = _working_on.set((thread, set()))
+            try:
+                yield
+            finally:
+                _working_on.reset(token)
+            if reason := head.stop_reason:
+                span.set_attribute(names.STOP_REASON, reason.value)
+                if reason not in (StopReason.FINISHED, StopReason.NEEDS_APPROVAL, StopReason.CANCELLED):
+                    _fail(span, reason.value)
+
+    async def _complete(self, request: Request, on_text: TextSink | None = None) -> Reply:
+        attributes = {
+            **self._of_model,
+            names.OPERATION: names.CHAT,
+            names.CONVERSATION_ID: _working_on.get(_NO_RUN)[0].run_id,
+            names.REQUEST_MAX_TOKENS: request.max_tokens,
+        }
+        with self._span(f"{names.CHAT} {self._model.name}", SpanKind.CLIENT, attributes) as span:
+            has_content = self._has_content and span.is_recording()
+            if has_content:
+                history = [json.decode(message) for message in request.messages]
+                messages = [_message(each["role"], each["content"]) for each in history]
+                span.set_attribute(names.SYSTEM_INSTRUCTIONS, to_json([_text(request.prompt.system)]))
+                span.set_attribute(names.INPUT_MESSAGES, to_json(messages))
+            reply = await self._model.complete(request, on_text)
+            finish_reason = _FINISH_REASONS.get(reply.ending, reply.ending)
+            span.set_attributes(
+                {
+                    names.FINISH_REASONS: [finish_reason],
+                    names.INPUT_TOKENS: reply.tokens.prompt,
+                    names.OUTPUT_TOKENS: reply.tokens.output,
+                    names.CACHE_READ_TOKENS: reply.tokens.cache_read,
+                    names.CACHE_WRITE_TOKENS: reply.tokens.cache_write_5m + reply.tokens.cache_write_1h,
+                    **({names.RESPONSE_ID: reply.id} if reply.id else {}),
+                }
+            )
+            if has_content:
+                message = _message("assistant", json.decode(reply.content)) | {"finish_reason": finish_reason}
+                span.set_attribute(names.OUTPUT_MESSAGES, to_json([message]))
+            return reply
+
+    @contextmanager
+    def _span(
+        self,
+        name: str,
+        kind: SpanKind,
+        attributes: dict[str, Any],
+        parent: Context | None = None,
+        links: tuple[Link, ...] = (),
+    ) -> Generator[Span]:
+        # An exception's message may quote a task or a result, so it counts as content.
+        with self._tracer.start_as_current_span(
+            name, parent, kind, attributes, links, record_exception=False, set_status_on_exception=False
+        ) as span:
+            try:
+                yield span
+            except asyncio.CancelledError:
+                _fail(span, "interrupted")
+                raise
+            except Exception as error:
+                cause = error.kind if isinstance(error, ModelError) else type(error).__qualname__
+                _fail(span, cause, one_line(redact(describe(error))) if self._has_content else None)
+                raise
+
+
+def traced_step(
+    step: Callable[["Runtime", Journal], Awaitable[Outcome]],
+) -> Callable[["Runtime", Journal], Awaitable[Outcome]]:
+    async def traced(runtime: "Runtime", journal: Journal) -> Outcome:
+        if runtime.tracing is None:
+            return await step(runtime, journal)
+        with runtime.tracing.delivery(journal):
+            return await step(runtime, journal)
+
+    return traced
+
+
+class _TracedModel:
+    def __init__(self, model: Model, complete: Callable[..., Awaitable[Reply]]) -> None:
+        self._model = model
+        self.complete = complete
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def _fail(span: Span, cause: str, detail: str | None = None) -> None:
+    span.set_attribute(names.ERROR_TYPE, cause)
+    span.set_status(StatusCode.ERROR, detail)
+
+
+def _claim_call(tool: str) -> str | None:
+    """The id of the call that is starting. A turn's calls start in order, so it is the first that has not."""
+    thread, claimed = _working_on.get(_NO_RUN)
+    if turn := thread.head.turn:  # A compensation has none.
+        calls, message = calls_of(thread.raw_messages[-1]), len(thread.raw_messages)
+        waiting = {pending.position for pending in turn.pending}
+        for position in turn.started:
+            is_open = position not in thread.results and position not in waiting and (message, position) not in claimed
+            if is_open and calls[position].name == tool:
+                claimed.add((message, position))
+                return calls[position].id
+    return None
+
+
+def _message(role: str, content: str | list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": role, "parts": [_text(content)] if isinstance(content, str) else [*map(_part, content)]}
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "content": cut(text, _MAX_CONTENT_BYTES)}
+
+
+def _part(block: dict[str, Any]) -> dict[str, Any]:
+    """Images, documents and thinking are named, and their data left out."""
+    match block["type"]:
+        case "text":
+            return _text(block["text"])
+        case "tool_use":
+            return {"type": "tool_call", "id": block["id"], "name": block["name"], "arguments": block["input"]}
+        case "tool_result":
+            return {"type": "tool_call_response", "id": block["tool_use_id"], "response": block.get("content")}
+        case kind:
+            return {"type": kind}
