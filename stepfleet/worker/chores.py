@@ -27,7 +27,8 @@ class Chores:
             self._sooner.set()
 
     async def run(self) -> None:
-        lease, sweep_after = self._consumer.lease, 0.0
+        lease = self._consumer.lease
+        sweep_after = time.monotonic() + min(lease / 2, 1)  # Two heartbeats: Redis may have only just come back.
         while True:
             started = time.monotonic()
             self._next_at = float("inf")

@@ -8,7 +8,7 @@ local consumer = ARGV[1]
 local verdicts = {}
 for i = 2, #KEYS do
   local token, delivered = ARGV[i * 2 - 2], ARGV[i * 2 - 1]
-  local lease, leased, cancel = unpack(redis.call('HMGET', KEYS[i], 'lease', 'entry', 'cancel'))
+  local lease, leased, cancel = unpack(redis.pcall('HMGET', KEYS[i], 'lease', 'entry', 'cancel')) -- One bad key loses no other.
   local renewed = redis.pcall('XCLAIM', stream, 'workers', consumer, 0, lease == token and leased or delivered, 'JUSTID')
   verdicts[i - 1] = renewed[1] and (cancel and 'cancelled' or 'held') or 'lost'
 end
