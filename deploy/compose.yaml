@@ -40,6 +40,7 @@ services:
       STEPFLEET_AGENTS: ${STEPFLEET_AGENTS:-stepfleet.examples.orders:support}
       STEPFLEET_CONCURRENCY: "100"
       STEPFLEET_GRACE: "30"
+      ORDERS_DB: /tmp/orders.db  # Only for the example agent. Each worker makes its own copy.
       ANTHROPIC_API_KEY: ${ANTHROPIC_API_KEY:?set ANTHROPIC_API_KEY in deploy/.env}
     # Longer than STEPFLEET_GRACE, so that the worker can hand back what it did not finish.
     stop_grace_period: 45s

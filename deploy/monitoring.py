@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ import yaml
 from deploy import tools
 from deploy.generate import ALERTMANAGER, RULES
 from stepfleet.testing import wait_until
-from stepfleet.testing.child import Child, free_port
+from stepfleet.testing.child import Child
 
 NAMESPACE = "stepfleet"
 SPEED = {"stepfleet.runs": 120, "stepfleet.fleet": 10}
@@ -67,20 +67,10 @@ class Alertmanager(Api):
 @contextmanager
 def exporter(url: str) -> Iterator[int]:
     """A real `stepfleet exporter`, and its port."""
-    port = free_port()
-    command = [sys.executable, "-m", "stepfleet", "exporter", "--redis", url, "--metrics-port", str(port)]
+    command = [sys.executable, "-m", "stepfleet", "exporter", "--redis", url, "--metrics-port", "0"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("STEPFLEET_")}
     with closing(Child(command, env=environment)) as child:
-
-        def serving() -> bool:
-            if child.exit_code is not None:
-                raise RuntimeError(f"the exporter exited:\n{child.output}")
-            with suppress(OSError):
-                return "stepfleet_redis_up 1" in scrape(port)
-            return False
-
-        wait_until(serving, 120, what="the exporter")
-        yield port
+        yield _port(child, "the exporter", "exporter.ready", r'"metrics_port": ?(\d+)\D')
 
 
 def scrape(port: int) -> str:
@@ -153,13 +143,18 @@ def shorten(text: str, speed: int) -> str:
 @contextmanager
 def _serving(name: str, flags: list[str], ready: str) -> Iterator[int]:
     with closing(Child([tools.program(name), *flags, "--web.listen-address=127.0.0.1:0"])) as child:
+        yield _port(child, name, ready, r"address=127\.0\.0\.1:([1-9]\d*)\s")
 
-        def address() -> re.Match[str] | None:
-            if child.exit_code is not None:
-                raise RuntimeError(f"{name} exited:\n{child.output}")
-            return re.search(r"address=127\.0\.0\.1:([1-9]\d*)\s", child.output) if ready in child.output else None
 
-        yield int(wait_until(address, 120, what=name)[1])
+def _port(child: Child, name: str, ready: str, pattern: str) -> int:
+    """The port that a child picked for itself, from its log."""
+
+    def logged() -> re.Match[str] | None:
+        if child.exit_code is not None:
+            raise RuntimeError(f"{name} exited:\n{child.output}")
+        return re.search(pattern, child.output) if ready in child.output else None
+
+    return int(wait_until(logged, 120, what=name)[1])
 
 
 def _write(path: Path, document: object) -> Path:

@@ -285,9 +285,10 @@ spec:
           labels:
             severity: warning
           annotations:
-            summary: A run's checkpoint could not be read.
+            summary: No step could be taken on a run's checkpoint.
             description: >-
               {{ $value }} of {{ $labels.agent }}'s checkpoints were set aside in the last 30 minutes.
+              List them: stepfleet runs --agent {{ $labels.agent }} --reason crashed --since 1h
             runbook_url: docs/runbooks/StepfleetCheckpointSetAside.md
 
     - name: stepfleet.fleet
@@ -311,7 +312,12 @@ spec:
             runbook_url: docs/runbooks/StepfleetModelAccountHeld.md
 
         - alert: StepfleetModelBreakerOpen
-          expr: max by (namespace, model) (stepfleet_breaker_state{scope="model"}) > 0
+          expr: |
+            max by (namespace, model) (
+              stepfleet_breaker_state{scope="model"} == 2
+              or stepfleet_breaker_state{scope="model"} == 1
+                and on (namespace, model) agent:stepfleet_model_calls:increase30m{outcome!="ok"} > 0
+            )
           for: 5m
           labels:
             severity: critical

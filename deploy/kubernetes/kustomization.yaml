@@ -28,3 +28,5 @@ configMapGenerator:
       - STEPFLEET_AGENTS=stepfleet.examples.orders:support
       - STEPFLEET_CONCURRENCY=100
       - STEPFLEET_GRACE=30
+      # Only for the example agent. Each worker makes its own copy.
+      - ORDERS_DB=/tmp/orders.db

@@ -293,9 +293,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: A run's checkpoint could not be read.
+          summary: No step could be taken on a run's checkpoint.
           description: >-
             {{ $value }} of {{ $labels.agent }}'s checkpoints were set aside in the last 30 minutes.
+            List them: stepfleet runs --agent {{ $labels.agent }} --reason crashed --since 1h
           runbook_url: docs/runbooks/StepfleetCheckpointSetAside.md
 
   - name: stepfleet.fleet
@@ -318,9 +319,15 @@ groups:
             Every run on {{ $labels.model }} is held until a person fixes the API key or the account's credit.
           runbook_url: docs/runbooks/StepfleetModelAccountHeld.md
 
-      # Half open counts too, or each failed probe would start the wait again.
+      # Half open counts too, or each failed probe would start the wait again. But a breaker stays half open for
+      # as long as there is no run to probe with, and that is no outage.
       - alert: StepfleetModelBreakerOpen
-        expr: max by (namespace, model) (stepfleet_breaker_state{scope="model"}) > 0
+        expr: |
+          max by (namespace, model) (
+            stepfleet_breaker_state{scope="model"} == 2
+            or stepfleet_breaker_state{scope="model"} == 1
+              and on (namespace, model) agent:stepfleet_model_calls:increase30m{outcome!="ok"} > 0
+          )
         for: 5m
         labels:
           severity: critical

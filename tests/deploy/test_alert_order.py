@@ -44,7 +44,8 @@ def incident(minute, hourly, share, unseen):
 @pytest.fixture(scope="module")
 def grid():
     cells = series(lambda minute: fleet(**{name(cell): incident(minute, *cell) for cell in GRID}), END)
-    return [each for each in cells if not each["values"].startswith(f"0.000000+0x{END}") or "trips" in each["series"]]
+    # Series that stay at zero only slow promtool down.
+    return [each for each in cells if each["values"] != f"0.000000+0x{END}" or "loop_detected" in each["series"]]
 
 
 def test_the_loop_alert_leads_by_five_minutes_and_outlasts_its_symptoms(tmp_path, grid):

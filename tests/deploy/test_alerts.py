@@ -47,7 +47,8 @@ def tool(code, count):
 
 
 def probing(minute):
-    return fleet(models={"m": ModelBreaker("half_open" if minute % 2 else "open", "outage")})
+    breaker = ModelBreaker("half_open" if minute % 2 else "open", "outage")
+    return fleet(models={"m": breaker}, support=agent({("model_calls", "m", "error"): minute}))
 
 
 def blocked(seconds):
@@ -89,7 +90,7 @@ CASES = {
         [steady({("model_calls", "m", "ok"): 92, ("model_calls", "m", "error"): 8})],
     ),
     "ModelAccountHeld": ([model("open", "account")], [model("open", "outage")]),
-    "ModelBreakerOpen": ([probing], [model("open", "outage", since=MINUTES - 3)]),
+    "ModelBreakerOpen": ([probing], [model("open", "outage", since=MINUTES - 3), model("half_open", "outage")]),
     "AgentBreakerOpen": ([constant(held="breaker")], [constant(held="paused")]),
     "AgentPaused": ([constant(held="paused", queued=3)], [constant(held="paused"), constant(queued=3)]),
     "NoWorkers": (

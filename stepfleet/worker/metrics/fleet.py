@@ -41,7 +41,7 @@ _TOTALS = {
     "unpriced_calls": ("unpriced_calls", "Calls to a model with no price, which add nothing to the dollars."),
     "unpriced_tokens": ("unpriced_tokens", "Tokens of the calls that had no price."),
     "overruns": ("ceiling_overruns", "Calls billed above the worst case that was allowed for."),
-    "set_aside": ("checkpoints_set_aside", "Checkpoints that could not be read."),
+    "set_aside": ("checkpoints_set_aside", "Checkpoints that no step could be taken on. Their runs end as crashed."),
     "compensation_failures": ("compensation_failures", "Compensations that failed, leaving an effect in place."),
     "approvals_asked": ("approvals_asked", "Calls put to a person."),
     "approvals_expired": ("approvals_expired", "Approvals that expired undecided."),

@@ -49,7 +49,6 @@ class WorkerMetrics:
         self._wait = histogram("queue_wait_seconds", "From a step being ready to its claim.", ["agent"], _WAIT_BUCKETS)
         self._refused = counter("refused_writes", "Writes that Redis refused, as the lease had passed on.", "agent")
         self._lost = counter("leases_lost", "Steps that this worker stopped on losing their lease.", "agent")
-        self._blocks = counter("event_loop_blocks", "Times that the event loop was blocked.", "tool")
         self._blocked = counter("event_loop_blocked_seconds", "Time for which the event loop was blocked.", "tool")
         self._redis_errors = counter("redis_errors", "Redis commands that failed.")
 
@@ -60,7 +59,6 @@ class WorkerMetrics:
             for tool in names:
                 self._tool(agent, tool)
         for tool in (*tools, UNKNOWN_TOOL):
-            self._blocks.labels(tool)
             self._blocked.labels(tool)
 
     def observe(self, agent: str, model: str, entries: Sequence[Entry]) -> None:
@@ -83,7 +81,6 @@ class WorkerMetrics:
 
     def loop_blocked(self, tool: str | None, seconds: float) -> None:
         """Safe from any thread. `tool` is empty or `None` when no tool was found at fault."""
-        self._blocks.labels(tool or UNKNOWN_TOOL).inc()
         self._blocked.labels(tool or UNKNOWN_TOOL).inc(seconds)
 
     def redis_error(self) -> None:
