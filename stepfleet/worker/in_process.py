@@ -102,8 +102,9 @@ async def _drive(agent: Agent, thread: Thread) -> Thread | None:
     needs_price = (thread.head.budgets or agent.budgets).max_usd is not None
     try:
         async with open_runtime(agent, needs_price=needs_price) as runtime:
-            while (outcome := await step(runtime, journal)).kind in ("continue", "delay"):
-                await asyncio.sleep(outcome.seconds or 0)
+            with runtime.span(thread):
+                while (outcome := await step(runtime, journal)).kind in ("continue", "delay"):
+                    await asyncio.sleep(outcome.seconds or 0)
     finally:
         stop_clock(thread.head, time.time())
     return journal.successor
