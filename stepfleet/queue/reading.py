@@ -18,6 +18,7 @@ from stepfleet.core.thread import Thread
 from stepfleet.queue.checkpoint import Changes, read_head, read_thread
 from stepfleet.queue.notifier import woken
 from stepfleet.queue.store import Store, fields
+from stepfleet.queue.wire import WrongType
 
 _POLL_SECONDS = (2.0, 3.0, 5.0, 8.0)
 """Polls only make up for a lost message, so they grow rarer, and thousands of waiters cost little."""
@@ -42,7 +43,10 @@ async def get(store: Store, run_id: str) -> Run:
     check_id(run_id, "run_id")
     partition = store.partition(run_id)
     key = partition.run_keys(run_id)[0]
-    state, agent, stored, aside = await store.call(partition, "HMGET", key, "state", "agent", "head", "aside")
+    try:
+        state, agent, stored, aside = await store.call(partition, "HMGET", key, "state", "agent", "head", "aside")
+    except WrongType:
+        state, agent, stored, aside = b"done", b"", None, b"the run's key holds another type of value"
     if state is None:
         raise _not_found(store, run_id)
     try:
