@@ -1,6 +1,7 @@
 """The `stepfleet` command. A command's module is imported only when that command is used."""
 
 import sys
+from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
@@ -50,6 +51,14 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             return None
         return getattr(import_module(f"stepfleet.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_"))
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not ctx.resilient_parsing:
+            for nearest in get_close_matches(args[0], _MODULES, 1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {nearest!r}?")
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in _SECTIONS.items():

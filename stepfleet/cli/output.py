@@ -6,7 +6,6 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
-from io import TextIOWrapper
 from typing import Any
 
 import click
@@ -30,7 +29,7 @@ class _Console(Console):
 
 @cache
 def _console(stream: Any) -> Console:
-    if isinstance(stream, TextIOWrapper):
+    if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
     return _Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
 

@@ -10,7 +10,7 @@ from stepfleet.cli import options
 from stepfleet.cli.exits import exit_codes, say
 from stepfleet.cli.listing import nothing_matches
 from stepfleet.cli.output import console, percent, styled, write, write_json
-from stepfleet.cli.task_file import numbered_lines
+from stepfleet.cli.task_file import name_of, numbered_lines
 from stepfleet.core.errors import InvalidInput, UnreadableCheckpoint
 from stepfleet.core.money import show_usd
 from stepfleet.core.run import Run
@@ -75,7 +75,9 @@ def _read(file: IO[bytes]) -> Iterator[Run]:
         try:
             head = Thread.from_json(line).head
         except UnreadableCheckpoint as error:
-            raise InvalidInput(f"{file.name}, line {number}: {error}; give what `stepfleet export` writes") from None
+            raise InvalidInput(
+                f"{name_of(file)}, line {number}: {error}; give what `stepfleet export` writes"
+            ) from None
         yield Run.of(head, "parked" if head.ended_at is None else "done")
 
 

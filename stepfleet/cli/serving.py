@@ -15,6 +15,7 @@ from stepfleet.cli.options import connection, duration, together
 from stepfleet.cli.process import Process, is_ready
 from stepfleet.cli.targets import load_agent
 from stepfleet.core.agent import Agent
+from stepfleet.core.errors import StepfleetError
 from stepfleet.queue.client import Client
 from stepfleet.worker.metrics import MetricsServer
 from stepfleet.worker.worker import Worker
@@ -109,15 +110,24 @@ def dev(targets: tuple[str, ...], port: int | None, **settings: Any) -> None:
 def exporter(redis: str | None, namespace: str | None, metrics_port: int, metrics_host: str, **logs: Any) -> None:
     """Serve the fleet's metrics, even with no worker up. Once started, it outlasts any outage of Redis."""
 
+    in_touch = True
+
     async def serve() -> None:
+        nonlocal in_touch
         async with (
             Client(redis, namespace=namespace, patience=2) as client,
             MetricsServer(
-                None, client.snapshot, host=metrics_host, port=metrics_port, alive=lambda: True, ready=lambda: True
+                None, client.snapshot, host=metrics_host, port=metrics_port, alive=lambda: True, ready=lambda: in_touch
             ) as server,
         ):
             logging.getLogger("stepfleet").info("exporter.ready", extra={"metrics_port": server.port})
-            await asyncio.Event().wait()
+            while True:
+                await asyncio.sleep(1)
+                try:
+                    await client.workers()
+                    in_touch = True
+                except StepfleetError:
+                    in_touch = False
 
     Process(**logs).run(serve)
 

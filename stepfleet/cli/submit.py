@@ -26,8 +26,8 @@ _AT_ONCE = 500
 
 def _json_object(text: str) -> Any:
     with suppress(InvalidInput):
-        if type(value := parse_json(text)) is dict:
-            return value
+        if text.lstrip().startswith("{"):
+            return parse_json(text)
     raise ValueError("""give one JSON object with distinct keys, such as '{"ticket": 7}'""")
 
 

@@ -25,13 +25,17 @@ class Line(NamedTuple):
     """Whether the user chose the id. One that is derived from the task cannot belong to another task."""
 
 
+def name_of(file: IO[bytes]) -> str:
+    return getattr(file, "name", "<stdin>")
+
+
 def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
     """The lines that are not blank. Not `splitlines`, which also breaks at characters that a JSON string may hold."""
     try:
         text = file.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(f"{file.name}, line {number}: this is not UTF-8 text; save the file as UTF-8") from None
+        raise InvalidInput(f"{name_of(file)}, line {number}: this is not UTF-8 text; save the file as UTF-8") from None
     return ((number, line) for number, line in enumerate(re.split(r"\r*\n|\r", text), 1) if line.strip())
 
 
@@ -54,10 +58,10 @@ def read_tasks(file: IO[bytes], agent: str, defaults: dict[str, Any], batch: str
             if (first := first_with.setdefault(run_id, line)).submission != line.submission:
                 raise InvalidInput(f"line {first.number} has the id {run_id!r} too, with other content; change one")
         except ValueError as error:
-            raise InvalidInput(f"{file.name}, line {number}: {error}. Nothing was submitted") from None
+            raise InvalidInput(f"{name_of(file)}, line {number}: {error}. Nothing was submitted") from None
         lines.append(line)
     if not lines:
-        raise InvalidInput(f"{file.name} holds no tasks; {_SHAPE}")
+        raise InvalidInput(f"{name_of(file)} holds no tasks; {_SHAPE}")
     return lines
 
 
@@ -66,7 +70,9 @@ def submission_of(agent: str, defaults: dict[str, Any], fields: dict[str, Any]) 
     merged = defaults | fields
     for name in ("budgets", "metadata"):
         merged[name] = defaults.get(name, {}) | fields.get(name, {}) or None
-    return Submission(agent, **merged | {"budgets": merged["budgets"] and Budgets(**merged["budgets"])})
+    if merged["budgets"]:
+        merged["budgets"] = Budgets(**merged["budgets"])
+    return Submission(agent, **merged)
 
 
 def parse_json(text: str) -> Any:
@@ -90,6 +96,9 @@ def _fields(value: Any) -> dict[str, Any]:
         fields["run_id"] = str(run_id)
     elif not isinstance(run_id, str) or fields.get("run_id") == "":
         raise InvalidInput(f"the id must be text or a whole number; got {run_id!r:.40}")
+    for name in ("delay", "priority"):
+        if isinstance(fields.get(name), bool):
+            raise InvalidInput(f"{name} must be a number, not true or false")
     _object(fields.get("budgets", {}), "budgets", Budgets.__struct_fields__)
     _object(fields.get("metadata", {}), "metadata", None)
     return fields
@@ -99,7 +108,7 @@ def _object(value: Any, what: str, keys: tuple[str, ...] | None) -> dict[str, An
     if not isinstance(value, dict):
         raise InvalidInput(f"{what} must be a JSON object; got {json.dumps(value):.40}")
     fields = cast("dict[str, Any]", value)
-    for name in fields if keys else ():
+    for name in fields:
         if keys and name not in keys:
             nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(name.lower(), keys, 1))
             raise InvalidInput(f"unknown key {name!r:.60}{nearest}; {what} may have {', '.join(keys)}")
