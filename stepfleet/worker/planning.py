@@ -29,6 +29,7 @@ async def plan_by_count(attempt: Attempt, request: Request) -> WorstCase | Stop:
     try:
         counted = await attempt.journal.interruptible(_count(attempt, request), attempt.seconds_left())
     except ModelError as error:
+        await attempt.journal.settle(None, error)  # The model's breaker must hear of a bad key that a count meets.
         # The bound is safe, only loose. It stands in for a count that a retry would not bring, or cannot wait for.
         if bound is None or not (request.wrap_up or error.kind == "rejected"):
             raise
