@@ -22,6 +22,9 @@ class BreakerRecord(Struct):
     cause: Cause = ""
     detail: str = ""
 
+    def awaits_probe(self, now: float) -> bool:
+        return self.opened_at is not None and now * 1000 >= max(self.closed_until, self.probe_until)
+
     def view(self, now: float) -> ModelBreaker:
         if self.opened_at is None:
             return ModelBreaker()
@@ -37,7 +40,7 @@ def read_breakers(flat: Sequence[bytes]) -> dict[str, BreakerRecord]:
 async def tell_breaker(
     store: Store,
     model: str,
-    event: Literal["probe", "success", "failure"],
+    event: Literal["probe", "success", "failure", "unused"],
     call: str,
     cause: Cause = "",
     detail: str = "",

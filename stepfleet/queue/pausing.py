@@ -27,12 +27,13 @@ async def unpause(store: Store, agent: str | None) -> None:
     """Also closes the agent's breaker. For the fleet, it lifts every hold and closes the models' breakers too."""
     if agent is not None:
         check_name(agent, "the agent's name")
+        holds = {f"paused:{agent}", f"breaker:{agent}"}
     else:
-        await set_everywhere(store, "paused", "")
         await store.call(store.control, "DEL", store.control.keys["breakers"])
-    for name in await known_agents(store) if agent is None else [agent]:
-        await set_everywhere(store, f"paused:{name}", "")
-        await set_everywhere(store, f"breaker:{name}", "")
+        # Read from the settings: an agent can be paused before it has a run or a worker.
+        names = await asyncio.gather(*(store.call(each, "HKEYS", each.keys["settings"]) for each in store.partitions))
+        holds = {name.decode() for each in names for name in each if name.startswith((b"paused", b"breaker:"))}
+    await asyncio.gather(*(set_everywhere(store, hold, "") for hold in holds))
 
 
 async def count_trip(store: Store, agent: str, breaker: AgentBreaker, trip: str) -> bool:

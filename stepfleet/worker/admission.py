@@ -32,6 +32,7 @@ class Ticket(Struct):
     call: str
     tokens: int = 0
     reserved: bool = False
+    is_probe: bool = False
 
 
 class Admission:
@@ -44,9 +45,11 @@ class Admission:
     def room_for_new_runs(self, model: str) -> int | None:
         """`None` is no limit. A backlog stays in the backlog while its model cannot be called."""
         now = self._store.now()
+        if now < self._throttled_until.get(model, 0):
+            return 0
         if (breaker := self.breakers.get(model)) and breaker.opened_at is not None:
-            return 0 if now * 1000 < max(breaker.closed_until, breaker.probe_until) else 1
-        return 0 if now < self._throttled_until.get(model, 0) else None
+            return int(breaker.awaits_probe(now))
+        return None
 
     def is_involved(self, model: str) -> bool:
         return model in self.breakers or model in self.limited_models
@@ -59,6 +62,7 @@ class Admission:
             tokens = worst.input_tokens + worst.output_tokens
             if seconds := await rate_limits.take(store, model, ticket.call, tokens):
                 self._throttled_until[model] = store.now() + seconds
+                await self.settle(head, ticket, None, None)
                 return Hold(seconds, f"the fleet's rate limit for {model}")
             ticket.tokens = tokens
         if capped:
@@ -89,6 +93,8 @@ class Admission:
             )
         elif charged and not lost and model in self.breakers:
             self._learn(model, await tell_breaker(store, model, "success", call))
+        elif ticket and ticket.is_probe:
+            self._learn(model, await tell_breaker(store, model, "unused", call))
 
     async def settle_predecessor(self, head: Head) -> None:
         await caps.settle(self._store, _holder(head), "", None)
@@ -99,10 +105,11 @@ class Admission:
 
     async def _pass_breaker(self, model: str, ticket: Ticket) -> Hold | None:
         breaker = self.breakers.get(model)
-        if breaker and breaker.opened_at is not None and self.room_for_new_runs(model) != 0:
+        if breaker and breaker.awaits_probe(self._store.now()):
             breaker = await tell_breaker(self._store, model, "probe", ticket.call)
             self._learn(model, breaker)
-        if breaker is None or breaker.opened_at is None or breaker.probe == ticket.call:
+            ticket.is_probe = breaker is not None and breaker.probe == ticket.call
+        if breaker is None or breaker.opened_at is None or ticket.is_probe:
             return None
         seconds = max(0.0, breaker.closed_until / 1000 - self._store.now())
         cause = f"the breaker for {model} is open: {breaker.detail}"

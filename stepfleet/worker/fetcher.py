@@ -1,6 +1,7 @@
 """Filling free slots: continuing steps before new runs, and each lane in turn."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from stepfleet.queue.consumer import Consumer, LaneState
@@ -10,6 +11,8 @@ from stepfleet.worker.slots import Slots
 _BATCH = 32
 """The most taken from one lane at once, so that a burst is shared among the workers."""
 _STARVED_SECONDS = 0.25
+_OVERDUE_SECONDS = 1.0
+"""A take that is this late no longer keeps slots free. What it brings after all, and has no slot, is handed back."""
 
 
 class Fetcher:
@@ -24,13 +27,14 @@ class Fetcher:
         self._with_steps: dict[Lane, None] = {}
         self._with_new: dict[Lane, None] = {}
         self._starved: set[Lane] = set()
-        self._taking: dict[Lane, int] = {}
+        self._taking: dict[Lane, tuple[int, float]] = {}
+        self._came_up_short: set[Lane] = set()
         self._news = asyncio.Event()
         self._is_stopping = False
 
     def wants_next(self, lane: Lane) -> bool:
-        """Whether a slot should stay in its lane. Within a lane, the stream's order decides who goes next."""
-        return not self._is_stopping and (not self._starved or lane in self._starved)
+        """Whether a slot should stay in its lane: not while another starves. In a lane, the stream's order decides."""
+        return not self._is_stopping and len(self._starved) == (lane in self._starved)
 
     def hear(self, lane: Lane, message: bytes) -> None:
         if message != b"new":
@@ -61,26 +65,30 @@ class Fetcher:
         async with asyncio.TaskGroup() as takes:
             while not self._is_stopping:
                 self._news.clear()
-                self._ask(takes, slots, self._with_steps, lambda _: 0)
-                self._ask(takes, slots, self._with_new, self._room_for_new_runs)
+                self._ask(takes, slots, self._with_steps)
+                self._ask(takes, slots, self._with_new)
                 await self._news.wait()
 
-    def _ask(
-        self, takes: asyncio.TaskGroup, slots: Slots, lanes: dict[Lane, None], room: Callable[[str], int | None]
-    ) -> None:
+    def _ask(self, takes: asyncio.TaskGroup, slots: Slots, lanes: dict[Lane, None]) -> None:
         # Each lane is asked by a task of its own, so that one Cluster node that is down holds up no other.
-        free = slots.free - sum(self._taking.values())
+        now = time.monotonic()
+        free = slots.free - sum(count for count, overdue_at in self._taking.values() if now < overdue_at)
         ready = [lane for lane in lanes if lane not in self._taking] if free > 0 else []
         for lane in ready:
             count = min(free, _BATCH, -(-slots.free // len(ready)))
-            new_count = room(lane.agent)
-            if lanes is self._with_new and new_count is not None:
-                count = min(count, new_count)
+            room = self._room_for_new_runs(lane.agent)
+            new_count = count if room is None else min(count, room)
+            if lanes is self._with_new:
+                count = new_count
+            elif lane not in self._came_up_short:
+                # In a busy fleet, word of steps never stops, though other workers get most of them. So a lane that
+                # had too few is asked for new runs too the next time, or this worker might never start one.
+                new_count = 0
             if count > 0:
                 del lanes[lane]  # If it has more, it goes to the back.
                 free -= count
-                self._taking[lane] = count
-                takes.create_task(self._take(slots, lane, count, count if new_count is None else new_count))
+                self._taking[lane] = count, now + _OVERDUE_SECONDS
+                takes.create_task(self._take(slots, lane, count, new_count))
 
     async def _take(self, slots: Slots, lane: Lane, count: int, new_count: int) -> None:
         try:
@@ -94,5 +102,9 @@ class Fetcher:
             self._with_steps[lane] = None
         else:
             self._starved.discard(lane)
+        if taken.more_steps or new_count:
+            self._came_up_short.discard(lane)
+        elif taken.more_new:
+            self._came_up_short.add(lane)
         if taken.more_new:
             self._with_new.setdefault(lane)

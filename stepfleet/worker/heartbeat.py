@@ -63,12 +63,13 @@ class Heartbeat:
     async def _renew(self, store: Store, lane: Lane, slots: list[Slot]) -> None:
         for start in range(0, len(slots), _BATCH):
             batch = slots[start : start + _BATCH]
+            commits = [slot.commits for slot in batch]
             try:
                 verdicts = await renew(store, self._consumer.name, lane, [slot.lease for slot in batch])
             except StepfleetError as error:
                 log.debug("worker.heartbeat_failed", extra={"detail": str(error)})  # The next beat tries again.
                 return
-            for slot, verdict in zip(batch, verdicts, strict=True):
+            for slot, verdict, as_of in zip(batch, verdicts, commits, strict=True):
                 if verdict != b"held":
                     with suppress(RuntimeError):  # The worker's loop has closed.
-                        self._worker_loop.call_soon_threadsafe(self._slots.hear, slot, verdict)
+                        self._worker_loop.call_soon_threadsafe(self._slots.hear, slot, verdict, as_of)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from json import dumps
+from math import isfinite
 from typing import Any, Literal
 
 from stepfleet.core import trace
@@ -19,6 +20,15 @@ current_run: ContextVar[tuple[str, str] | None] = ContextVar("current_run", defa
 _STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "asctime", "taskName"}
 
 
+def _name_the_run(record: logging.LogRecord) -> bool:
+    if run := current_run.get():
+        record.agent, record.run_id = run
+    return True
+
+
+log.addFilter(_name_the_run)  # For a program that runs a `Worker` under its own handlers.
+
+
 class Formatter(logging.Formatter):
     def __init__(self, style: Literal["json", "text"]) -> None:
         super().__init__()
@@ -28,24 +38,50 @@ class Formatter(logging.Formatter):
         line: dict[str, Any] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "event": record.getMessage(),
+            "event": _message(record),
         }
         if run := current_run.get():
             line["agent"], line["run_id"] = run
         if not record.name.startswith("stepfleet"):
             line["logger"] = record.name
-        line |= {name: value for name, value in record.__dict__.items() if name not in _STANDARD}
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        line = {name: redact(value) if isinstance(value, str) else value for name, value in line.items()}
+        for name, value in record.__dict__.items():
+            if name not in _STANDARD:
+                line.setdefault(name, _plain(value))
+        # Most lines hold no secret, and one search of the whole is much cheaper than one of each field.
+        if redact(whole := "\n".join(map(str, line.values()))) != whole:
+            line = {name: _redacted(value) for name, value in line.items()}
         if self._as_json:
-            return dumps(line, default=lambda value: redact(str(value)))  # ASCII only, so no control code survives.
-        start, traceback = (
-            f"{line.pop('time')[11:19]} {line.pop('level'):<7} {line.pop('event')}",
-            line.pop("traceback", ""),
-        )
+            return dumps(line)  # ASCII only, so no control code survives.
+        start = f"{line.pop('time')[11:19]} {line.pop('level'):<7} {line.pop('event')}"
+        traceback = line.pop("traceback", "")
         text = " ".join([start, *(f"{name}={value}" for name, value in line.items() if value not in (None, ""))])
-        return printable(text.replace("\n", "\\n") + (traceback and f"\n{traceback}"))
+        return printable(text.replace("\n", "\\n") + (f"\n{traceback}" if traceback else ""))
+
+
+def _message(record: logging.LogRecord) -> str:
+    try:
+        return record.getMessage()
+    except (TypeError, ValueError, KeyError):  # `logging` would print the arguments, unredacted.
+        return f"{record.msg} {record.args}"
+
+
+def _plain(value: object, depth: int = 4) -> Any:
+    """`value` as something that JSON can hold, whatever a tool passed in `extra`."""
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and isfinite(value)):
+        return value
+    parts: Any = value
+    if depth and isinstance(value, dict):
+        return {str(name): _plain(part, depth - 1) for name, part in parts.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_plain(part, depth - 1) for part in parts]
+    return str(parts)
+
+
+def _redacted(value: Any) -> Any:
+    """A structure that holds a secret becomes text."""
+    return value if (clean := redact(text := str(value))) == text else clean
 
 
 def configure(style: Literal["json", "text"] = "json", level: str = "info") -> None:

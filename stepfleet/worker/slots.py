@@ -17,20 +17,24 @@ from stepfleet.worker.journal import Journal
 from stepfleet.worker.logs import current_run
 from stepfleet.worker.metrics import WorkerMetrics
 from stepfleet.worker.runtime import Runtime
-from stepfleet.worker.suspects import MAX_TRIES, UNSUSPECTED, Suspects
+from stepfleet.worker.suspects import CLEARING_LEASES, LAST_TRY, MAX_TRIES, UNSUSPECTED, Suspects
 
 log = logging.getLogger("stepfleet")
 StepFunction = Callable[[Runtime, Journal], Awaitable[Outcome]]
 
 
 class Slot:
-    __slots__ = ("is_lost", "journal", "lease", "task")
+    __slots__ = ("commits", "is_lost", "is_waiting", "journal", "lease", "task")
     task: asyncio.Task[None]
 
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.journal: FleetJournal | None = None
+        """Set once a step may have begun."""
+        self.commits = 0
         self.is_lost = False
+        self.is_waiting = False
+        """For room among the suspects."""
 
 
 class Slots:
@@ -55,20 +59,26 @@ class Slots:
         self._metrics = metrics
         self._on_leave = on_leave
         self._suspects = Suspects(size)
+        self._is_cleared = False
 
     @property
     def free(self) -> int:
-        return self.size - len(self.busy)
+        return 0 if self._is_closed else max(0, self.size - len(self.busy))
+
+    @property
+    def _is_closed(self) -> bool:
+        """No step may begin: the worker is draining, or is kept for one run's last try."""
+        return self.is_draining or self._is_cleared
 
     def fill(self, delivery: Delivery) -> None:
         consumer = self._consumer
         slot = Slot(Lease(consumer.store, consumer.name, delivery, consumer.lease))
-        slot.task = asyncio.create_task(self._serve(slot))
+        slot.task = asyncio.create_task(self._serve(slot, has_room=len(self.busy) < self.size))
         self.busy.add(slot)
 
-    def hear(self, slot: Slot, verdict: bytes) -> None:
-        """The heartbeat's word on a lease."""
-        if not slot.lease.is_held or slot not in self.busy:
+    def hear(self, slot: Slot, verdict: bytes, commits: int) -> None:
+        """The heartbeat's word on a lease. A commit that was accepted since it asked is the newer word."""
+        if not slot.lease.is_held or slot.commits != commits or slot not in self.busy:
             return
         if verdict == b"cancelled" and slot.journal:
             slot.journal.cancel()
@@ -82,6 +92,8 @@ class Slots:
 
     async def hand_back(self) -> None:
         """Stop the steps that are under way, and give them to other workers at no cost in tries."""
+        self.is_draining = True
+        await asyncio.sleep(0)  # A delivery that has already arrived gets its slot, and so goes back with the rest.
         slots = list(self.busy)
         for slot in slots:
             slot.task.cancel()
@@ -92,26 +104,30 @@ class Slots:
                     await asyncio.wait([slot.task for slot in slots])
             with suppress(TimeoutError, StepfleetError):  # Then the leases run out instead.
                 async with asyncio.timeout(3):
-                    await asyncio.gather(*(s.lease.release("its worker was shut down", failed=False) for s in slots))
+                    await asyncio.gather(*(self._hand_back(slot) for slot in slots))
 
-    async def _serve(self, slot: Slot) -> None:
+    async def _hand_back(self, slot: Slot) -> None:
+        await slot.lease.release("its worker was shut down" if slot.journal else "", failed=False)
+
+    async def _serve(self, slot: Slot, has_room: bool) -> None:
         lease, outcome = slot.lease, None
         agent = lease.lane.agent
         current_run.set((agent, lease.delivery.run_id))
         try:
-            outcome = await self._claim_and_work(slot)
+            outcome = await (self._claim_and_work(slot) if has_room else self._hand_back(slot))
         except LeaseLost:
             self._metrics.refused_write(agent)
             log.warning("step.write_refused")
-        except asyncio.CancelledError:
-            if not slot.is_lost:
+        except (Exception, asyncio.CancelledError) as error:
+            if slot.is_lost:
+                self._metrics.lease_lost(agent)
+                log.warning("step.lease_lost")
+            elif slot.task.cancelling():
                 raise
-            self._metrics.lease_lost(agent)
-            log.warning("step.lease_lost")
-        except Exception as error:
-            log.exception("step.failed")
-            with suppress(StepfleetError):  # Then the lease runs out instead.
-                await self._give_up(lease, error)
+            else:  # A CancelledError here is a model's own, and a failure like any other.
+                log.exception("step.failed")
+                with suppress(StepfleetError):  # Then the lease runs out instead.
+                    await self._give_up(lease, error)
         finally:
             self.busy.discard(slot)
         if lease.next_delivery:
@@ -119,18 +135,38 @@ class Slots:
         self._on_leave(lease.lane, outcome)
 
     async def _claim_and_work(self, slot: Slot) -> Outcome | None:
-        lease = slot.lease
-        prompt = self._prompts[lease.lane.agent]
-        verdict = await lease.claim(prompt, UNSUSPECTED)
+        if self._is_closed:
+            return await self._hand_back(slot)
+        verdict = await self._claim(slot, UNSUSPECTED)
         if verdict == "suspect":
-            # It waits without the lease, so that another death of this worker does not count against it.
-            async with self._suspects.room_for(lease.crashes):
-                if self.is_draining:
-                    return await lease.release("", failed=False)
-                return await self._work(slot) if await lease.claim(prompt, lease.crashes) == "claimed" else None
+            return await (self._hand_back(slot) if self._is_closed else self._try_suspect(slot))
         if verdict == "newer":
             log.warning("step.left_for_newer_worker")
         return await self._work(slot) if verdict == "claimed" else None
+
+    def _claim(self, slot: Slot, tolerated_crashes: int) -> Awaitable[str]:
+        return slot.lease.claim(self._prompts[slot.lease.lane.agent], tolerated_crashes)
+
+    async def _try_suspect(self, slot: Slot) -> Outcome | None:
+        """It waits without the lease, so that another death of this worker does not count against it."""
+        crashes, slot.is_waiting = slot.lease.crashes, True
+        async with self._suspects.room_for(crashes):
+            slot.is_waiting = False
+            if self._is_closed:
+                return await self._hand_back(slot)
+            try:
+                if crashes == LAST_TRY:
+                    await self._clear_for(slot)
+                return await self._work(slot) if await self._claim(slot, crashes) == "claimed" else None
+            finally:
+                if crashes == LAST_TRY:
+                    self._is_cleared = False
+
+    async def _clear_for(self, slot: Slot) -> None:
+        self._is_cleared = True
+        log.warning("step.last_try")
+        if others := [each.task for each in self.busy if each is not slot and not each.is_waiting]:
+            await asyncio.wait(others, timeout=CLEARING_LEASES * self._consumer.lease)
 
     async def _work(self, slot: Slot) -> Outcome | None:
         lease, store = slot.lease, self._fleet.store
@@ -146,15 +182,21 @@ class Slots:
         while True:
             was_closed = head.breaker is None
             outcome = await self._step(runtime, journal)
+            slot.commits += 1
             if was_closed and head.breaker and (breaker := runtime.agent.breaker):
                 trip = f"{head.nonce}:{len(lease.thread.trace)}"
                 if await count_trip(store, head.agent, breaker, trip):
                     log.error("agent.breaker_opened", extra={"trips": breaker.trips, "hold": breaker.hold})
             if not lease.is_held:
                 return outcome
+            if self._is_closed:  # The lease carried over, but the next step belongs on another worker.
+                slot.journal = None
+                return await self._hand_back(slot)
 
-    async def _give_up(self, lease: Lease, error: Exception) -> None:
+    async def _give_up(self, lease: Lease, error: BaseException) -> None:
         if isinstance(error, UnreadableCheckpoint):
             await lease.set_aside(one_line(str(error)))
+        elif lease.crashes > MAX_TRIES:  # Even its claim fails.
+            await lease.set_aside(f"its step failed on every try; the last time, it raised {one_line(describe(error))}")
         else:
             await lease.release(f"it raised {one_line(describe(error))}", failed=True)

@@ -1,0 +1,75 @@
+"""Old and new workers on one fleet. The stand-in refuses a history whose prompt or tools have changed."""
+
+import pytest
+
+from stepfleet import tool
+from stepfleet.core.head import FORMAT_VERSION
+from stepfleet.queue.keys import Lane
+from stepfleet.testing import StandIn, eventually
+from tests.worker import rig
+from tests.worker.checks import finished, logged, results, seen
+from tests.worker.rig import call, noted, open_gate, plan
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("ledger")]
+
+
+@tool(name="quick")
+async def reworked(label: str, gate: str, politely: bool = True) -> str:
+    """A new description, and a new parameter."""
+    return f"did {label} the new way"
+
+
+@pytest.mark.parametrize(
+    ("change", "result"),
+    [
+        ({"system": "A new prompt."}, "did b"),
+        ({"tools": [rig.safe, reworked]}, "did b the new way"),
+        ({"tools": [rig.safe]}, "Error (unknown_tool)"),
+        ({"tools": [rig.slow, rig.quick, rig.safe]}, "did b"),
+    ],
+    ids=["prompt", "changed tool", "removed tool", "added tool"],
+)
+async def test_a_run_in_flight_keeps_the_prompt_and_tools_that_it_began_with(client, serve, change, result):
+    with StandIn(rig.follow) as api:
+        before = {"system": "The old prompt.", "tools": [rig.safe, rig.quick]}
+        async with serve(rig.make_agent(model=api.model(), **before)) as old:
+            await client.submit("rig", plan("r", [call("safe", "a", "gate")], [call("quick", "b")]), run_id="r")
+            await seen("start", "a")
+            async with serve(rig.make_agent(model=api.model(), **before | change)):
+                old.stop()
+                await eventually(lambda: _is_draining(client, old))
+                open_gate()
+                await finished(client, "r")
+                await finished(client, await client.submit("rig", plan("fresh")))
+
+    *in_flight, fresh = [(each.body["system"], each.body["tools"]) for each in api.requests]
+    assert api.rejected == [] and in_flight == [in_flight[0]] * 3 and fresh != in_flight[0]
+    assert any(block["type"] == "thinking" for block in api.requests[2].body["messages"][1]["content"])
+    assert results(await client.thread("r"))[1].startswith(result)
+
+
+async def _is_draining(client, worker):
+    return any(each.draining for each in await client.workers() if each.name == worker.name)
+
+
+async def test_a_call_to_a_tool_that_is_gone_keeps_its_unknown_outcome(client, serve):
+    await client.submit("rig", plan("r", [call("unsafe", "charge", "never")]), run_id="r")
+    async with serve(rig.agent, grace=0):
+        await seen("start", "charge")
+    async with serve(rig.make_agent(tools=[rig.safe])):
+        await finished(client, "r")
+    assert "outcome_unknown" in results(await client.thread("r"))[0]
+
+
+async def test_a_run_in_a_newer_format_is_left_as_it_is(client, serve, redis_server, caplog):
+    await client.submit("rig", plan("newer"), run_id="newer")
+    key, log = Lane("stepfleet", 0, "rig").run_keys("newer")
+    with redis_server.client() as connection:
+        connection.hset(key, "version", FORMAT_VERSION + 1)
+        stored = connection.hgetall(key), connection.lrange(log, 0, -1)
+        async with serve(rig.agent, concurrency=1):
+            await eventually(lambda: logged(caplog, "step.left_for_newer_worker"))
+            await finished(client, await client.submit("rig", plan("ours")))
+            assert (connection.hgetall(key), connection.lrange(log, 0, -1)) == stored and noted("model", "newer") == []
+            connection.hset(key, "version", FORMAT_VERSION)  # As it looks to a worker that knows the format.
+            await finished(client, "newer")

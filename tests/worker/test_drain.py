@@ -1,0 +1,90 @@
+"""Stopping a worker."""
+
+import asyncio
+
+import pytest
+
+from stepfleet.queue.lease import Lease
+from stepfleet.testing import eventually
+from stepfleet.worker.suspects import MAX_TRIES
+from tests.worker import rig
+from tests.worker.checks import entries, finished, results, seen
+from tests.worker.rig import call, noted, open_gate, plan
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("ledger")]
+NEVER_EXPIRES = 3600
+"""With this lease, a run can only go on if it was handed back."""
+
+
+async def test_sigterm_lets_the_step_commit_and_takes_no_other(client, spawn, serve):
+    """Field failure 40."""
+    worker = spawn(lease=NEVER_EXPIRES)
+    await client.submit("rig", plan("r", [call("unsafe", "charge", "gate")]), run_id="r")
+    await seen("start", "charge")
+    worker.terminate()
+    await eventually(lambda: worker.logs("worker.draining"))
+    await client.submit("rig", plan("new"), run_id="new")
+    open_gate()
+
+    assert worker.wait() == 0
+    assert noted("model") == [["r", "0"]] and results(await client.thread("r")) == ["did charge"]
+    assert (await client.get("new")).state == "queued" and await client.workers() == []
+    async with serve(rig.agent):
+        await finished(client, "r", "new")
+    assert entries(await client.thread("r"), "takeover") == []
+
+
+@pytest.mark.parametrize("hurry", ["grace", "second signal"])
+async def test_a_step_that_outlasts_the_drain_is_handed_back_at_once(client, spawn, serve, hurry):
+    """Field failure 40. The thread that still blocks does not hold up the exit."""
+    worker = spawn(lease=NEVER_EXPIRES, args=["--grace", "0.2" if hurry == "grace" else "3600"])
+    await client.submit("rig", plan("r", [call("safe", "read", "gate"), call("threaded", "write", "gate")]), run_id="r")
+    await seen("start", times=2)
+    worker.terminate()
+    if hurry == "second signal":
+        await eventually(lambda: worker.logs("worker.draining"))
+        worker.terminate()
+    assert worker.wait() == 0
+    open_gate()
+    async with serve(rig.agent):
+        await finished(client, "r")
+    read, write = results(await client.thread("r"))
+    assert read == "did read" and "outcome_unknown" in write and len(noted("start", "write")) == 1
+    assert noted("model", "r") == [["0"], ["1"]]
+
+
+async def test_shutdowns_cost_no_tries(client, serve):
+    await client.submit("rig", plan("r", [call("safe", "read", "gate")]), run_id="r")
+    for attempt in range(1, MAX_TRIES + 3):
+        async with serve(rig.agent, lease=NEVER_EXPIRES, grace=0):
+            await seen("start", "read", times=attempt)
+    open_gate()
+    async with serve(rig.agent):
+        await finished(client, "r")
+    assert ("takeovers",) not in (await client.snapshot()).agents["rig"].counters
+
+
+@pytest.mark.parametrize(("write", "at_once"), [("claim", True), ("commit", True), ("commit", False)])
+async def test_a_stop_that_meets_a_write_on_its_way_loses_nothing(client, serve, monkeypatch, write, at_once):
+    real = getattr(Lease, write)
+
+    async def stop_meanwhile(*args, **options):
+        reply = await real(*args, **options)
+        worker.stop(at_once=at_once)
+        rig.note("stopped")
+        if at_once:
+            await asyncio.Event().wait()
+        await asyncio.sleep(0.05)  # The reply is still on its way when the drain begins.
+        return reply
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Lease, write, stop_meanwhile)
+        async with serve(rig.agent, lease=NEVER_EXPIRES) as worker:
+            await client.submit("rig", plan("r", [call("unsafe", "charge")]), run_id="r")
+            await seen("stopped")
+    assert len(noted("model")) == (write == "commit")
+    async with serve(rig.agent):
+        [run] = await finished(client, "r")
+    assert results(await client.thread("r")) == ["did charge"] and len(noted("model")) == 2
+    if write == "claim" or not at_once:
+        assert run.usage.estimated_tokens == 0
