@@ -75,7 +75,9 @@ class _Fleet:
     async def work(self) -> None:
         while len((await self._look()).workers) < len(self._workers):
             await asyncio.sleep(0.1)
-        await self._client.submit_many(Submission(support.name, t.task, t.run_id, t.budgets) for t in TICKETS)
+        await self._client.submit_many(
+            Submission(support.name, each.task, each.run_id, each.budgets, delay=each.delay) for each in TICKETS
+        )
         self.submitted = TICKETS
         self._say(f"Submitted {len(TICKETS)} tasks. The demo decides their approvals in a person's place.")
         seeing = asyncio.gather(*map(self._see_through, TICKETS))

@@ -20,6 +20,7 @@ class Ticket(Struct, frozen=True):
     budgets: Budgets = support.budgets
     denial: str = ""
     """Why the demo, in a person's place, denies this ticket's refund. It approves any other."""
+    delay: float = 0
 
 
 def _where(order_id: int) -> Ticket:
@@ -31,6 +32,7 @@ AUDIT = Ticket(
     "audit",
     "Audit orders 1021 to 1040, one at a time: how many were delivered?",
     replace(support.budgets, max_usd=Decimal("0.02")),
+    delay=2,  # Until after the kill: one lost call would use up a budget this small.
 )
 APPROVED = Ticket("refund-1001", "Order 1001 arrived broken. Refund it.")
 DENIED = Ticket("refund-1004", "Order 1004 is no longer wanted. Refund it.", denial="it is past the return window")
