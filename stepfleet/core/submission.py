@@ -3,7 +3,7 @@
 import secrets
 from typing import Any, cast
 
-from msgspec import Struct, json
+from msgspec import MsgspecError, Struct, json
 
 from stepfleet.core import limits
 from stepfleet.core.budgets import Budgets
@@ -11,6 +11,7 @@ from stepfleet.core.errors import InvalidInput
 from stepfleet.core.head import FORMAT_VERSION, Head
 from stepfleet.core.messages import Content, user_message
 from stepfleet.core.names import check_id, check_name
+from stepfleet.core.text import one_line
 from stepfleet.core.thread import Thread
 from stepfleet.core.trace import Task
 
@@ -44,6 +45,7 @@ class Submission(Struct, forbid_unknown_fields=True, omit_defaults=True):
             _expect(self.budgets, Budgets, "budgets", "a Budgets")
         if self.tools is not None:
             _expect(self.tools, list, "tools", "a list of tool names")
+            _check_json(self.tools, "tools", limits.MAX_METADATA_BYTES)
             for name in self.tools:
                 check_id(name, "a name in tools")
         if self.metadata is not None:
@@ -106,16 +108,20 @@ def too_deep(value: object) -> bool:
 
 
 def _expect(value: object, kind: type | tuple[type, ...], what: str, expected: str) -> None:
-    if not isinstance(value, kind):
+    if not isinstance(value, kind) or isinstance(value, bool):
         raise InvalidInput(f"{what} must be {expected}; got {type(value).__name__}")
 
 
 def _check_json(value: object, what: str, max_bytes: int) -> None:
-    if too_deep(value):
-        raise InvalidInput(f"{what} is nested more than {limits.MAX_NESTING} levels deep; flatten it")
+    """It is read back as well, since a worker must be able to: not every number that encodes also decodes."""
     try:
-        size = len(json.encode(value))
-    except (TypeError, UnicodeEncodeError) as error:
-        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+        size = len(encoded := json.encode(value))
+        is_too_deep = size <= max_bytes and not isinstance(value, str) and too_deep(json.decode(encoded))
+    except RecursionError:
+        size, is_too_deep = 0, True
+    except (TypeError, ValueError, MsgspecError) as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {one_line(str(error), 160)}") from None
+    if is_too_deep:
+        raise InvalidInput(f"{what} is nested more than {limits.MAX_NESTING} levels deep; flatten it")
     if size > max_bytes:
         raise InvalidInput(f"{what} is {size:,} bytes and the limit is {max_bytes:,}; pass a reference to the data")

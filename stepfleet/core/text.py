@@ -8,7 +8,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECRET = re.compile(
     r"(?P<url>://[^/\s:@]{0,256}:)\S{1,512}(?=@)"
-    r"|(?P<field>\b(?:password=|Bearer ))[^\s&'\"]+"
+    r"|(?P<field>password=|\bBearer )[^\s&'\"]+"
     r"|sk-ant-[\w-]+"
 )
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from redis.asyncio import connection
+from redis.exceptions import RedisError
 
 from stepfleet.core.errors import ConfigError
 from stepfleet.core.names import check_name
@@ -24,7 +25,7 @@ _OURS = ("namespace", "partitions", "wait_replicas", "sentinel_username", "senti
 _THEIRS = ("db", "username", "password", "client_name", "socket_timeout", "socket_connect_timeout", "protocol")
 _FORMS = (
     "use redis://[USER:PASSWORD@]HOST:PORT[/DB], redis+cluster://HOST:PORT,... or redis+sentinel://HOST:PORT,.../NAME "
-    "(rediss for TLS), and percent-encode any / ? # in the password"
+    "(rediss for TLS), and percent-encode any / ? # % in the password"
 )
 
 
@@ -56,9 +57,12 @@ def parse_address(url: str | None, namespace: str | None = None) -> Address:
     # No part of a URL that does not parse is quoted back: any of it may be the password.
     if not (parts := _URL.fullmatch(url)):
         raise ConfigError(f"the Redis URL is not understood; {_FORMS}")
-    query = dict(parse_qsl(parts["query"] or ""))
+    query = dict(parse_qsl(parts["query"] or "", keep_blank_values=True))
     if any(name not in _OURS + _THEIRS and not name.startswith("ssl_") for name in query):
-        raise ConfigError(f"the Redis URL has an unknown option; the options are {', '.join(_OURS + _THEIRS)}, ssl_*")
+        raise ConfigError(
+            f"the Redis URL has an unknown option, or a bare ? in its password; the options are "
+            f"{', '.join(_OURS + _THEIRS)}, ssl_*"
+        )
     ours = {name: query.pop(name) for name in _OURS if name in query}
     mode = cast('Literal["standalone", "sentinel", "cluster"]', parts["mode"] or "standalone")
     path, service = parts["path"] or "", ""
@@ -67,14 +71,13 @@ def parse_address(url: str | None, namespace: str | None = None) -> Address:
         path = f"/{database}"
         if not service:
             raise ConfigError("a Sentinel URL ends with the primary's name: redis+sentinel://HOST:PORT,.../NAME")
+    hosts = parts["hosts"].split(",")
+    # redis-py would read a missing host as localhost, and a path that is not a number as database 0.
+    if parts["scheme"] != "unix" and not (all(hosts) and re.fullmatch(r"/?[0-9]*", path)):
+        raise ConfigError(f"the Redis URL has no host, or a database that is not a number; {_FORMS}")
     try:
-        each = [
-            cast(
-                "dict[str, Any]",
-                connection.parse_url(f"{parts['scheme']}://{parts['user'] or ''}{host}{path}?{urlencode(query)}"),
-            )
-            for host in parts["hosts"].split(",")
-        ]
+        urls = [f"{parts['scheme']}://{host}{path}?{urlencode(query)}" for host in hosts]
+        each = [cast("dict[str, Any]", connection.parse_url(one)) for one in urls]
         partitions = int(ours["partitions"]) if "partitions" in ours else None
         wait_replicas = int(ours.get("wait_replicas", 0))
     except ValueError:
@@ -83,8 +86,12 @@ def parse_address(url: str | None, namespace: str | None = None) -> Address:
         raise ConfigError(f"a plain Redis URL names one server; {_FORMS}")
     if partitions is not None and not 1 <= partitions <= 1024:
         raise ConfigError("partitions in the Redis URL must be 1 to 1024")
+    if wait_replicas < 0:
+        raise ConfigError("wait_replicas in the Redis URL must be 0 or more")
     nodes = [(one.pop("host", "localhost"), one.pop("port", 26379 if mode == "sentinel" else 6379)) for one in each]
     options: dict[str, Any] = {"socket_connect_timeout": 3.0} | each[0]
+    login = zip(("username", "password"), (parts["user"] or "@")[:-1].split(":", 1), strict=False)
+    options |= {name: unquote(value) for name, value in login if value}
     if password := os.environ.get("STEPFLEET_REDIS_PASSWORD"):
         options = {"password": password} | options
     namespace = namespace or ours.get("namespace") or os.environ.get("STEPFLEET_NAMESPACE") or DEFAULT_NAMESPACE
@@ -103,6 +110,6 @@ def parse_address(url: str | None, namespace: str | None = None) -> Address:
     )
     try:
         address.connection(nodes[0])
-    except TypeError:
-        raise ConfigError("the Redis URL has an ssl_* option that is unknown, or needs rediss://") from None
+    except (TypeError, RedisError):
+        raise ConfigError("the Redis URL has an ssl_* option that is unknown or wrong, or needs rediss://") from None
     return address

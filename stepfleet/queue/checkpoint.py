@@ -27,7 +27,8 @@ def read_head(stored: bytes | None) -> Head:
 
 def read_thread(fields: dict[str, Any], records: Sequence[bytes], prompt: Prompt | bytes | None) -> Thread:
     thread = Thread(read_head(fields.get("head")))
-    with reading("the run's prompt or results"):
+    with reading("the run's prompt, results or write count"):
+        int(fields["seq"])
         thread.prompt = json.decode(prompt, type=Prompt) if isinstance(prompt, bytes) else prompt
         for name, value in fields.items():
             if name[0] == "r" and name[1:].isdigit():

@@ -7,6 +7,7 @@ from msgspec import Struct
 from stepfleet.queue.keys import Lane
 from stepfleet.queue.lease import Delivery
 from stepfleet.queue.store import Store
+from stepfleet.queue.wire import Unreachable
 
 
 class Taken(Struct):
@@ -30,7 +31,12 @@ class Consumer:
         self._retention_ms = round(retention * 1000)
 
     async def take(self, lane: Lane, count: int, new_count: int) -> Taken:
-        entries, now, more_steps, more_new = await self.store.run("take", lane, self.name, lane.agent, count, new_count)
+        """A lane that is out of reach gives nothing, so that it holds no slot back. Its next tick says it is there."""
+        try:
+            reply = await self.store.run("take", lane, self.name, lane.agent, count, new_count, patience=0)
+        except Unreachable:
+            return Taken([], False, False)
+        entries, now, more_steps, more_new = reply
         self.store.set_clock(now)
         return Taken([Delivery.of(lane, entry) for entry in entries], bool(more_steps), bool(more_new))
 

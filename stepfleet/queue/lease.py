@@ -11,7 +11,7 @@ from stepfleet.core.head import FORMAT_VERSION
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.prompt import Prompt
 from stepfleet.core.stop_reason import StopReason
-from stepfleet.core.thread import Thread
+from stepfleet.core.thread import Thread, reading
 from stepfleet.core.trace import Entry
 from stepfleet.queue.checkpoint import Changes, read_thread, result_of, wait_of
 from stepfleet.queue.keys import Lane
@@ -76,6 +76,9 @@ class Lease:
         reply = await self._run("claim", *args, tolerated_crashes, own.hash, b"")
         if reply[0] == b"need_prompt":
             reply = await self._run("claim", *args, tolerated_crashes, own.hash, own.encoded)
+        if reply[0] == b"wrong_type":
+            await self._move_aside()
+            return "dropped"
         if reply[0] == b"suspect":
             self.crashes = reply[1]
         elif reply[0] == b"claimed":
@@ -84,9 +87,10 @@ class Lease:
             stored = fields(flat)
             self.thread = read_thread(stored, records, own.prompt if prompt is None else prompt)
             self._changes = Changes(self.thread)
-            self._seq = int(stored["seq"])
-            self.crashes = int(stored.get("crashes", 0))
-            self.interrupted = stored.get("interrupted", b"").decode()
+            with reading("the run's record"):
+                self._seq = int(stored["seq"])
+                self.crashes = int(stored.get("crashes", 0))
+                self.interrupted = stored.get("interrupted", b"").decode()
             self.cancel_asked, self.capped = "cancel" in stored, bool(capped)
         return reply[0].decode()
 
@@ -134,10 +138,17 @@ class Lease:
 
     async def set_aside(self, cause: str) -> None:
         self.is_held = False
+        await self._run("set_aside", self.token, *self._crash(cause))
+
+    async def _move_aside(self) -> None:
+        lane, aside = self.lane, self.lane.aside_key(self.delivery.run_id)
+        cause = f"the run's key held another type of value, which is now at {aside.decode()}"
+        args = (lane.agent, *self._crash(cause), self.delivery.entry)
+        await self._store.run("move_aside", lane, *args, run_keys=self.keys, more_keys=[aside])
+
+    def _crash(self, cause: str) -> tuple[Argument, ...]:
         result = json.encode({"stop_reason": StopReason.CRASHED, "detail": cause, "answer": ""})
-        await self._run(
-            "set_aside", self.token, self._run_channel, self.delivery.run_id, self.lane.channel, cause, result
-        )
+        return self._run_channel, self.delivery.run_id, self.lane.channel, cause, result
 
     async def _confirm(self, before_unsafe: bool) -> None:
         """A save that a deadline cuts short stays unconfirmed, and is sent again before the next write."""

@@ -12,6 +12,7 @@ local token, seq, run_channel, head, counts, results, run_id, channel, consumer 
 local lease, written, entry, step, cancel, watched, interrupted, committed =
   unpack(redis.call('HMGET', run, 'lease', 'seq', 'entry', 'step', 'cancel', 'watched', 'interrupted', 'committed'))
 if lease ~= token then return { committed == token and 'committed' or 'refused' } end
+if skips(seq, written) then return { 'refused' } end
 
 if tonumber(seq) > tonumber(written) then
   write(counts, results, 10)

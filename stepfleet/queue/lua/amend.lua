@@ -14,7 +14,10 @@ local token, seq, run_channel, head, counts, results, run_id, channel, outcome, 
 -- include place
 
 local written, step, lease, interrupted, amended = unpack(redis.call('HMGET', run, 'seq', 'step', 'lease', 'interrupted', 'amended'))
-if amended == token then return 'amended' end
+if amended == token then
+  redis.call('HSET', run, 'amended', token) -- A write, so that a WAIT after a repeat has something to wait for.
+  return 'amended'
+end
 if lease or interrupted then return 'busy' end
 if tonumber(written) ~= seq - 1 then return 'changed' end
 

@@ -3,8 +3,8 @@
 -- counts as a crash. A run's first claim ties it to this worker's prompt.
 -- Returns: 'claimed' with the run's fields, its log, its prompt if that differs, and whether spend caps exist;
 -- 'dropped'; 'newer' (left for a newer worker); 'suspect' with its crashes (claim again with room for it);
--- or 'need_prompt' (claim again with the prompt).
-local run, log, stream, timers, approvals, prompts, settings, stats = unpack(KEYS)
+-- 'need_prompt' (claim again with the prompt); or 'wrong_type' (see move_aside.lua).
+local run, log, stream, timers, approvals, active, prompts, settings, stats = unpack(KEYS)
 local run_id, channel, entry, step, token, version, tolerated_crashes, prompt_hash, prompt = unpack(ARGV)
 -- include now
 -- include steps
@@ -12,11 +12,13 @@ local run_id, channel, entry, step, token, version, tolerated_crashes, prompt_ha
 local function exists(id) return #redis.call('XRANGE', stream, id, id) > 0 end
 
 if not exists(entry) then return { 'dropped' } end
-local state, at_step, lease, leased_entry, stored_version, crashes, own_prompt =
-  unpack(redis.call('HMGET', run, 'state', 'step', 'lease', 'entry', 'version', 'crashes', 'prompt'))
+local stored = redis.pcall('HMGET', run, 'state', 'step', 'lease', 'entry', 'version', 'crashes', 'prompt')
+if stored.err then return string.find(stored.err, 'WRONGTYPE') and { 'wrong_type' } or stored end
+local state, at_step, lease, leased_entry, stored_version, crashes, own_prompt = unpack(stored)
 local is_twin = lease and leased_entry ~= entry and exists(leased_entry)
 if not state or state == 'done' or at_step ~= step or is_twin then
   remove(entry)
+  if not state or state == 'done' then redis.call('ZREM', active, run_id) end
   return { 'dropped' }
 end
 if (tonumber(stored_version) or 0) > tonumber(version) then

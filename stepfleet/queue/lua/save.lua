@@ -8,7 +8,7 @@ local token, seq, run_channel, head, counts, results = unpack(ARGV, 1, 6)
 -- include write
 
 local lease, written, cancel, watched = unpack(redis.call('HMGET', run, 'lease', 'seq', 'cancel', 'watched'))
-if lease ~= token then return 'refused' end
+if lease ~= token or skips(seq, written) then return 'refused' end
 if tonumber(seq) > tonumber(written) then
   write(counts, results, 7)
   redis.call('HSET', run, 'head', head, 'seq', seq)

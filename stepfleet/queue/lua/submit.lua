@@ -1,11 +1,18 @@
 #!lua
 -- Stores a new run, and puts it in the backlog or, with a delay, among the timers. Refused when memory is full.
 -- Then: the log's first records.
--- Returns: 'created', 'exists' with the stored head and first message, or 'full'.
-local run, log, backlog, arrivals, turns, timers, scheduled, active, stats, agents = unpack(KEYS)
-local run_id, agent, channel, version, head, priority, tenant, delay, max_backlog = unpack(ARGV, 1, 9)
+-- Returns: 'created', 'exists' with the stored head and first message, 'full', or 'unconfirmed': the partition does
+-- not know itself as one of `partitions`, so confirm the layout and send this again with `confirmed` as 1.
+local run, log, backlog, arrivals, turns, timers, scheduled, active, stats, agents, settings = unpack(KEYS)
+local confirmed, partitions, run_id, agent, channel, version, head, priority, tenant, delay, max_backlog =
+  unpack(ARGV, 1, 11)
 -- include now
 -- include backlog
+
+if redis.call('HGET', settings, 'partitions') ~= partitions then
+  if confirmed ~= '1' then return { 'unconfirmed' } end
+  redis.call('HSET', settings, 'partitions', partitions)
+end
 
 local stored = redis.call('HMGET', run, 'head', 'agent')
 if stored[2] then
@@ -17,7 +24,7 @@ if redis.call('ZCARD', backlog) + redis.call('HLEN', scheduled) >= tonumber(max_
 local state = delay == '0' and 'queued' or 'waiting'
 redis.call('HSET', run, 'agent', agent, 'version', version, 'state', state, 'step', 0, 'seq', 0, 'head', head)
 redis.call('DEL', log)
-redis.call('RPUSH', log, unpack(ARGV, 10))
+redis.call('RPUSH', log, unpack(ARGV, 12))
 if state == 'queued' then
   join_backlog(run_id, 0, priority, tenant)
 else

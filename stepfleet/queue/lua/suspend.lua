@@ -10,8 +10,10 @@ local token, seq, run_channel, head, counts, results, run_id, channel, outcome, 
 -- include steps
 -- include place
 
-local lease, entry, step, cancel, committed = unpack(redis.call('HMGET', run, 'lease', 'entry', 'step', 'cancel', 'committed'))
+local lease, written, entry, step, cancel, committed =
+  unpack(redis.call('HMGET', run, 'lease', 'seq', 'entry', 'step', 'cancel', 'committed'))
 if lease ~= token then return { committed == token and 'committed' or 'refused' } end
+if skips(seq, written) then return { 'refused' } end
 
 write(counts, results, 12)
 remove(entry)

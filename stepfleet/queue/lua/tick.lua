@@ -50,7 +50,9 @@ if now <= tonumber(sweep_until) and redis.call('SET', sweep, '', 'NX', 'PX', swe
   take_back()
   redis.call('ZREMRANGEBYSCORE', ended, '-inf', now - retention)
   redis.call('SADD', agents, agent)
-  if redis.call('HGET', settings, 'retention') ~= retention then redis.call('HSET', settings, 'retention', retention) end
+  if redis.call('EXISTS', backlog) == 0 then redis.call('DEL', turns) end
 end
+local setting = 'retention:' .. agent
+if redis.call('HGET', settings, setting) ~= retention then redis.call('HSET', settings, setting, retention) end
 local _, waiting, oldest = depth()
 return { now, waiting, oldest, held() and 0 or redis.call('EXISTS', backlog), next_timer }

@@ -1,11 +1,17 @@
 -- Needs: run, log, stats.
+-- Whether Redis has lost a write that came before `seq`, in a failover or a crash. The head would then describe
+-- messages that the log lacks, so the write is refused, and the run is taken over from what Redis has.
+local function skips(seq, written) return seq - written > 1 end
+
 -- `counts` is a JSON object of counters to bump. `results` is one of positions to tool results, where false
 -- removes. The log's new records are ARGV from `first_record` on.
 local function write(counts, results, first_record)
   -- Decode first: a script that fails is not rolled back.
   counts = counts ~= '' and cjson.decode(counts)
   results = results ~= '' and cjson.decode(results)
-  if #ARGV >= first_record then redis.call('RPUSH', log, unpack(ARGV, first_record)) end
+  for first = first_record, #ARGV, 1000 do -- Lua unpacks only some thousands of values at once.
+    redis.call('RPUSH', log, unpack(ARGV, first, math.min(first + 999, #ARGV)))
+  end
   if counts then
     for name, amount in pairs(counts) do redis.call('HINCRBY', stats, name, string.format('%d', amount)) end
   end

@@ -1,0 +1,20 @@
+#!lua flags=allow-oom
+-- For a run whose key holds something other than a hash. That value moves, whole, to the key that comes last in KEYS,
+-- and a run that has ended as crashed takes its place. A worker that still held the run loses its lease.
+local run, log, stream, timers, expiries, approvals, handoffs, active, ended, kept, stats, settings, finished =
+  unpack(KEYS)
+local agent, run_channel, run_id, channel, cause, result, entry = unpack(ARGV)
+-- include now
+-- include steps
+-- include place
+
+if type(redis.pcall('HGET', run, 'state')) ~= 'table' then return 'sound' end
+
+redis.call('RENAME', run, KEYS[#KEYS])
+remove(entry)
+redis.call('HSET', run, 'agent', agent, 'seq', 0, 'aside', cause)
+redis.call('ZREM', approvals, run_id)
+redis.call('HINCRBY', stats, 'set_aside', 1)
+redis.call('HINCRBY', stats, 'finished|crashed', 1)
+place('keep', '0', '', result)
+return 'moved'

@@ -1,0 +1,96 @@
+"""What an earlier release stored must still open and run."""
+
+import json
+
+import pytest
+
+import stepfleet
+from stepfleet import Client, StopReason, Thread
+from stepfleet.core.errors import NewerFormat, UnreadableCheckpoint
+from stepfleet.core.head import FORMAT_VERSION
+from tests.formats.make_samples import FOLDER, RUNS, shop
+from tests.queue.relay import results_of
+
+pytestmark = pytest.mark.anyio
+each_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+def sample(version, name):
+    return (FOLDER / f"v{version}" / f"{name}.json").read_text(encoding="utf-8")
+
+
+def load(redis, keys):
+    """As if a long time had passed: every timer is due, and the worker is long dead."""
+    for key, stored in keys.items():
+        value = stored["value"]
+        match stored["type"]:
+            case "hash":
+                redis.hset(key, mapping=value)
+            case "list":
+                redis.rpush(key, *value)
+            case "set":
+                redis.sadd(key, *value)
+            case "zset":
+                redis.zadd(key, dict.fromkeys(value, 0) if key.endswith(":timers") else value)
+            case "stream":
+                for entry, fields in value["entries"].items():
+                    redis.xadd(key, fields, entry)
+                for name, group in value["groups"].items():
+                    redis.xgroup_create(key, name, group["delivered"] if value["entries"] else 0, mkstream=True)
+                    for entry, consumer in group["pending"].items():
+                        redis.xclaim(key, name, consumer, 0, [entry], idle=10**7, force=True)
+        if stored["expires"]:
+            redis.expire(key, 3600)
+
+
+@each_version
+async def test_every_run_of_a_kept_namespace_reaches_its_end(redis_server, redis_url, serve, version):
+    load(redis_server.client(), json.loads(sample(version, "namespace")))
+    started = []
+    async with Client(redis_url) as client:
+        runs = {run_id: await client.get(run_id) for run_id in RUNS}
+        assert [run.state for run in runs.values()] == ["done", "parked", "done", "running", "waiting", "queued"]
+        assert (runs["capped"].stop_reason, runs["capped"].metadata) == (StopReason.SPEND_CAP, {"ticket": 7})
+        assert [(cap.tenant, str(cap.usd.normalize())) for cap in await client.caps()] == [("acme", "0.001")]
+        assert [event.id async for event in client.events("finished")]
+        await client.approve("parked", runs["parked"].pending[0].id)
+        await client.set_cap("acme", 1)
+        await client.resume("capped")
+        async with serve(shop(started), lease=1):
+            for run_id in RUNS:
+                run = await client.wait(run_id, 30)
+                assert (run.stop_reason, run.answer) == (StopReason.FINISHED, f"Done: {run_id}.")
+                assert "Zürich" in results_of(await client.thread(run_id))[0]
+            await client.follow_up("finished", "more")
+            assert (await client.wait("finished", 30)).answer == "Done: more."
+        _, saved, interrupted = results_of(await client.thread("mid-step"))
+    assert saved == "sent by email" and "outcome_unknown" in interrupted
+    assert started == ["refund"]
+
+
+@each_version
+@pytest.mark.parametrize("name", RUNS[:3])
+def test_a_kept_thread_loses_nothing_when_read_and_written(version, name):
+    document = sample(version, f"thread-{name}")
+    thread = Thread.from_json(document)
+    assert thread.task == name
+    assert Thread.from_json(thread.to_json()).to_json() == thread.to_json()
+    if version == FORMAT_VERSION:
+        assert json.loads(thread.to_json()) == json.loads(document)
+
+
+@each_version
+async def test_a_kept_thread_goes_on_in_process(version):
+    thread, started = Thread.from_json(sample(version, "thread-parked")), []
+    thread.approve(thread.pending[0].id)
+    assert (await stepfleet.run(shop(started), thread=thread)).answer == "Done: parked."
+    assert started == ["refund"]
+
+
+def test_a_newer_or_torn_thread_is_refused():
+    document = sample(FORMAT_VERSION, "thread-finished")
+    with pytest.raises(NewerFormat, match="upgrade"):
+        Thread.from_json(json.dumps(json.loads(document) | {"version": FORMAT_VERSION + 1}))
+    for torn in (document[:-20], "[]", "", '{"version": 1}', "[" * 100_000):
+        with pytest.raises(UnreadableCheckpoint):
+            Thread.from_json(torn)
