@@ -198,11 +198,12 @@ def percentile(ordered, percent):
 
 def report(results, api):
     calls = [call for each in results for call in each.calls]
+    takeovers = [cause for each in results for cause in each.takeovers]
     stepped = [each for each in results if each.unused("tokens" if each.budgets.max_tokens else "usd") is not None]
     unwrapped = sum(not any(call.wrap_up and call.ending != "not_sent" for call in each.calls) for each in stepped)
     print(f"{len(results):,} runs, {api.bill.calls:,} billed calls, {api.count_calls:,} token counts")
     print("stop reasons:", dict(Counter(str(each.reason) for each in results)))
-    print("takeovers:", dict(Counter(cause for each in results for cause in each.takeovers)))
+    print("takeovers after:", dict(Counter("a death" if "died" in cause else "a shutdown" for cause in takeovers)))
     print(f"attempts charged as lost: {sum(call.ending == 'lost' for call in calls):,}")
     print(f"of {len(stepped):,} runs that took a step, {unwrapped:,} had no room for any wrap-up turn")
     print(f"runs with a fault: {sum(bool(each.faults) for each in results)}; rejected requests: {len(api.rejected)}")

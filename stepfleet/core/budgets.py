@@ -22,6 +22,8 @@ class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
         _check("max_steps", self.max_steps, (int,))
         _check("max_tokens", self.max_tokens, (int,))
         _check("max_seconds", self.max_seconds, (int, float))
+        if self.max_seconds is not None:
+            force_setattr(self, "max_seconds", float(self.max_seconds))  # As it reads back from JSON.
         if self.max_usd is not None:
             force_setattr(self, "max_usd", dollars(self.max_usd, "max_usd"))
 
