@@ -41,6 +41,8 @@ async def denied(store: Store, role: Role) -> set[str]:
     commands = [" ".join(names.get(word, word) for word in command.split()) for command in commands_of(role)]
     if store.address.mode == "cluster":
         commands.append("ASKING")
+    if store.address.wait_replicas:
+        commands.append("WAIT 1 1")
     replies = await store.wire.ask_each_primary(("EVAL", script("denied").source, 0, *commands))
     refused: set[str] = set()
     for reply in replies.values():

@@ -2,16 +2,18 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
-from hiredis import pack_command
+import hiredis
 from redis import exceptions
 from redis.asyncio.connection import Connection
 
 Command = tuple[bytes | str | int | float, ...]
 Answer = asyncio.Future[Any]
+
+pack_command: Callable[[Command], bytes] = cast("Any", hiredis).pack_command  # Its stub allows only one word.
 
 REPLICA_WAIT_MS = 1000
 _SLOWEST_BYTES_A_SECOND = 1_000_000

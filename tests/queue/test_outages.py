@@ -53,6 +53,25 @@ async def test_writes_that_redis_lost_leave_no_hole_in_the_history():
     assert results[1:] == ["marked 1", "marked 2", "marked 3"]
 
 
+@pytest.mark.parametrize("cause", ["demoted", "too few replicas"])
+async def test_a_server_that_refuses_writes_for_a_while_is_waited_for(cause, caplog):
+    relay = Relay()
+    with LocalServer() as server, LocalServer(password="keeps its data to itself") as other:
+        redis = server.client()
+        async with Client(server.url) as client, Worker(relay.agent, server.url):
+            run_ids = await relay.hold(client, 3)
+            if cause == "demoted":
+                redis.replicaof("127.0.0.1", other.port)
+            else:
+                redis.config_set("min-replicas-to-write", 1)
+            relay.gate.set()
+            later = asyncio.ensure_future(submit(client, 1, "during"))
+            await eventually(lambda: "worker.redis_unreachable" in caplog.messages)
+            redis.replicaof("NO", "ONE")
+            redis.config_set("min-replicas-to-write", 0)
+            await relay.assert_each_ran_once(client, run_ids + await later)
+
+
 async def test_a_flushed_script_cache_is_filled_again(redis_server, client, serve):
     relay = Relay()
     async with serve(relay.agent):

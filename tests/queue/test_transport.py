@@ -11,6 +11,7 @@ from stepfleet.core.errors import ConfigError, RedisUnavailable, RunNotFound
 from stepfleet.queue.address import parse_address
 from stepfleet.queue.store import Store
 from stepfleet.testing import FaultProxy, LocalServer, eventually
+from stepfleet.testing.child import free_port
 from tests.queue.relay import Relay, submit
 
 pytestmark = pytest.mark.anyio
@@ -43,6 +44,42 @@ async def test_a_fleet_runs_over_tls_with_an_odd_password_and_never_logs_it(capl
         with pytest.raises(RedisUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
             await Client(server.url.partition("?")[0]).get("any")
     assert "hunter2" not in repr([vars(record) for record in caplog.records])
+
+
+async def test_a_cluster_is_reached_over_tls():
+    relay, args = Relay(), ("--cluster-enabled", "yes", "--tls-cluster", "yes", "--cluster-port", str(free_port()))
+    with LocalServer(tls=True, args=(*args, "--tls-ca-cert-file", "ca.crt")) as node:
+        redis, url = node.client(), node.url.replace("rediss:", "rediss+cluster:")
+        redis.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+        await eventually(lambda: redis.cluster("info")["cluster_state"] == "ok")
+        async with Client(url) as client, Worker(relay.agent, url):
+            await relay.assert_each_ran_once(client, await submit(client, 2))
+
+
+async def test_a_sentinel_is_reached_over_tls_with_a_login_of_its_own():
+    class Sentinel(LocalServer):
+        def _arguments(self):
+            ours = ("--bind", "127.0.0.1", "--port", "0", "--tls-port", str(self.port), "--tls-auth-clients", "no")
+            return [
+                "sentinel.conf",
+                "--sentinel",
+                *ours,
+                "--tls-cert-file",
+                "server.crt",
+                "--tls-key-file",
+                "server.key",
+            ]
+
+    with LocalServer(password="data", tls=True) as primary:
+        settings = f"requirepass watch\nsentinel monitor main 127.0.0.1 {primary.port} 1\n"
+        (primary.directory / "sentinel.conf").write_text(settings)
+        with Sentinel(tls=True, directory=primary.directory) as sentinel:
+            url = primary.url_at(sentinel.port).replace("rediss:", "rediss+sentinel:").replace("?", "/main/2?")
+            with pytest.raises(RedisUnavailable, match="sentinel_password="):
+                await Client(url).get("any")
+            async with Client(f"{url}&sentinel_password=watch") as client:
+                await client.submit("relay", "task", run_id="found")
+        assert primary.client(db=2).exists("{stepfleet:0}:run:found")
 
 
 @pytest.mark.parametrize("args", [("--requirepass", "other"), ("--rename-command", "AUTH", "OTHER")])
