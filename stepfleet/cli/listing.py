@@ -58,12 +58,14 @@ async def export(client: Client, run_ids: tuple[str, ...], everything: bool, out
     if run_ids and (everything or any(filters.values())):
         raise click.UsageError("give either run ids or filters")
     cases_only = not (run_ids or everything or filters["state"] or filters["reason"])
+    if cases_only:
+        filters["state"] = "done"
 
     async def chosen() -> AsyncIterator[str]:
         for run_id in run_ids:
             yield run_id
         if not run_ids:
-            async for run in client.runs(**filters | ({"state": "done"} if cases_only else {})):
+            async for run in client.runs(**filters):
                 if run.evaluation_case or not cases_only:
                     yield run.run_id
 

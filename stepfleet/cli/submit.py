@@ -99,6 +99,8 @@ async def submit(
         if wait or output or timeout is not None:
             if path or output:
                 return await wait_for_all(client, lines, timeout, sink)
+            if run_id is None:  # Or after a Ctrl-C, nobody would know which run to look for.
+                say(f"submitted run {lines[0].run_id}")
             return await wait_for_one(client, agent, lines[0].run_id, timeout, as_json)
     await warn_of_obstacles(client, agent)
     for line in lines:

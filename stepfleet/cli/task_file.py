@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from hashlib import sha256
 from math import isfinite
 from typing import IO, Any, NamedTuple, cast
+from unicodedata import normalize
 
 from stepfleet.core.budgets import Budgets
 from stepfleet.core.errors import InvalidInput
@@ -51,7 +52,8 @@ def read_tasks(file: IO[bytes], agent: str, defaults: dict[str, Any], batch: str
             else:
                 # Not the line's bytes or its place, which change when a file is saved again, sorted or added to.
                 identity = [agent, batch, {"tenant": defaults.get("tenant")} | fields]
-                content = sha256(json.dumps(identity, sort_keys=True).encode()).digest()
+                canonical = normalize("NFC", json.dumps(identity, sort_keys=True, ensure_ascii=False))
+                content = sha256(canonical.encode(errors="surrogatepass")).digest()
                 occurrences[content] += 1
                 run_id = sha256(b"%b%d" % (content, occurrences[content])).hexdigest()[:20]
             line = Line(number, run_id, submission_of(agent, defaults, fields | {"run_id": run_id}), is_named)
@@ -87,7 +89,7 @@ def parse_json(text: str) -> Any:
 def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         return {"task": value}
-    fields = {name: each for name, each in _object(value, "a line", _KEYS).items() if each is not None}
+    fields = {name: _whole(each) for name, each in _object(value, "a line", _KEYS).items() if each is not None}
     if "task" not in fields:
         raise InvalidInput(f"there is no task; {_SHAPE}")
     if "id" in fields and fields.setdefault("run_id", fields["id"]) != fields.pop("id"):
@@ -99,9 +101,16 @@ def _fields(value: Any) -> dict[str, Any]:
     for name in ("delay", "priority"):
         if isinstance(fields.get(name), bool):
             raise InvalidInput(f"{name} must be a number, not true or false")
-    _object(fields.get("budgets", {}), "budgets", Budgets.__struct_fields__)
+    if "budgets" in fields:
+        budgets = _object(fields["budgets"], "budgets", Budgets.__struct_fields__)
+        fields["budgets"] = {name: _whole(each) for name, each in budgets.items()}
     _object(fields.get("metadata", {}), "metadata", None)
     return fields
+
+
+def _whole(value: Any) -> Any:
+    """A data frame writes 3.0 for 3 in any column that has a gap. Past 2**53, digits may have been lost."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _object(value: Any, what: str, keys: tuple[str, ...] | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 from stepfleet import Agent, Budgets, ModelError, ScriptedModel, Thread
+from stepfleet.core import trace
 from stepfleet.testing import eventually
 from tests.cli.agents import NASTY, strict, support
 
@@ -43,6 +44,31 @@ async def test_show_marks_a_lost_reply_as_estimated(cli, serve, ended):
     text = (await cli("show", "one")).stdout
     assert re.search(r"attempt +lost: .*timed out.*; estimated 60 tokens in", text)
     assert "$0.0016 ($0.0008 of it estimated" in text
+
+
+async def test_show_tells_of_takeovers_waits_expiries_and_undoing(cli, ended, redis_server):
+    await ended(one="look a")
+    entries = [
+        trace.Takeover(1, 1, "its worker died"),
+        trace.Wait(1, 1, "retry", 30),
+        trace.TextDelta(1, 1, "a streamed piece"),
+        trace.Decided(1, 1, "call-1", False, "", "expired", expired=True),
+        trace.Compensation(1, 1, "look", 1, 0, False, "the bank refused"),
+        trace.Resumed(1, 1),
+    ]
+    with redis_server.client() as redis:
+        [log] = [key for key in redis.keys("*one") if redis.type(key) == b"list"]
+        redis.rpush(log, *map(trace.pack, entries))
+    text = re.sub(" +", " ", (await cli("show", "one")).stdout)
+    for line in (
+        "takeover its worker died",
+        "wait 30s (retry)",
+        "expired call-1",
+        "look failed the bank refused",
+        "resumed",
+    ):
+        assert f" {line}\n" in text
+    assert "streamed piece" not in text
 
 
 async def test_show_as_json_gives_events_or_the_thread(cli, ended):

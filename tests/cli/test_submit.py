@@ -61,7 +61,7 @@ async def test_a_wait_says_why_it_is_held_and_ctrl_c_is_quiet(client, serve, spa
         await eventually(lambda: "agent support is paused" in process.text(), 60)
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
-    assert all(line.startswith("warning: ") for line in process.text().splitlines())
+    assert all(line.startswith(("submitted run ", "warning: ")) for line in process.text().splitlines())
 
 
 async def test_an_open_model_breaker_is_named(cli, client, serve):

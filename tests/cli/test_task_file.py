@@ -34,6 +34,7 @@ def test_derived_ids_never_change_between_releases():
         TASKS.replace("\n", "\r\n"),
         TASKS.replace("\n", "\r"),
         "\ufeff" + TASKS,
+        TASKS.replace("é", "e\u0301"),
         "\n \n" + TASKS.rstrip(),
         '{"metadata":{"b":2,"a":1},"task":"two","id":null}\n{"task": "caf\\u00e9"}\n"café"',
     ],
@@ -64,6 +65,11 @@ def test_a_line_wins_over_the_flags():
     [line] = read(text, tenant="other", priority=3, budgets={"max_steps": 2, "max_usd": 9}, metadata={"a": 1})
     assert line.submission.budgets == Budgets(max_steps=2, max_usd=Decimal("0.1"), max_seconds=None)
     assert (line.submission.tenant, line.submission.priority, line.submission.metadata) == ("acme", 3, {"a": 1, "b": 2})
+
+
+def test_whole_numbers_may_be_written_with_a_point():
+    [line] = read('{"task": "a", "id": 7.0, "priority": 2.0, "budgets": {"max_steps": 3.0}}')
+    assert (line.run_id, line.submission.priority, line.submission.budgets.max_steps) == ("7", 2, 3)
 
 
 def test_no_budget_anywhere_leaves_the_agents():
