@@ -126,7 +126,8 @@ def quoted_commands():
         text = re.sub(r"\{\{.*?\}\}", "{{}}", text)
         for found in _QUOTED.finditer(text):
             line = (found[1] or found[2] or found[3]).replace("\\\n", " ").replace("{{}}", "VALUE")
-            if found[1] or line.split()[0] in NAMES:  # A sentence may begin with the word too.
+            in_code = text.count("```", 0, found.start()) % 2 or page.suffix != ".md"
+            if found[1] or (in_code and (found[2] or line.split()[0] in NAMES)):  # A sentence may begin with the word.
                 yield page.relative_to(ROOT), re.split(r" (?:[|>&<#]|&&|>>) |[`]|; ", line + " ")[0]
 
 
