@@ -120,7 +120,9 @@ _QUOTED = re.compile(
 
 def quoted_commands():
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    pages += [path for suffix in ("md", "yml", "yaml", "tmpl") for path in (ROOT / "deploy").rglob(f"*.{suffix}")]
+    pages += [
+        path for suffix in ("md", "yml", "yaml", "tmpl", "json") for path in (ROOT / "deploy").rglob(f"*.{suffix}")
+    ]
     for page in filter(Path.exists, pages):
         text = re.sub(r"\{\{ *(end|else|if|range).*?\}\}", "\n", page.read_text())
         text = re.sub(r"\{\{.*?\}\}", "{{}}", text)
@@ -128,7 +130,7 @@ def quoted_commands():
             line = (found[1] or found[2] or found[3]).replace("\\\n", " ").replace("{{}}", "VALUE")
             in_code = text.count("```", 0, found.start()) % 2 or page.suffix != ".md"
             if found[1] or (in_code and (found[2] or line.split()[0] in NAMES)):  # A sentence may begin with the word.
-                yield page.relative_to(ROOT), re.split(r" (?:[|>&<#]|&&|>>) |[`]|; ", line + " ")[0]
+                yield page.relative_to(ROOT), re.split(r" (?:[|>&<#]|&&|>>) |[`]|; |\", $", line + " ")[0]
 
 
 def parse(line):
