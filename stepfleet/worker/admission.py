@@ -66,7 +66,7 @@ class Admission:
                 return Hold(seconds, f"the fleet's rate limit for {model}")
             ticket.tokens = tokens
         if capped:
-            verdict = await caps.reserve(store, _holder(head), ticket.call, worst.usd, head.tenant, HOLD_SECONDS)
+            verdict = await caps.reserve(store, caps.holder(head), ticket.call, worst.usd, head.tenant, HOLD_SECONDS)
             ticket.reserved = verdict == "held"
             if verdict not in ("held", "free"):
                 await self.settle(head, ticket, None, None)
@@ -81,7 +81,9 @@ class Admission:
         store, model = self._store, head.model
         lost = charged is not None and charged.ending == "lost"
         if ticket and ticket.reserved:
-            await caps.settle(store, _holder(head), ticket.call, None if lost else (charged and charged.usd) or ZERO)
+            await caps.settle(
+                store, caps.holder(head), ticket.call, None if lost else (charged and charged.usd) or ZERO
+            )
         if ticket and ticket.tokens:
             unused = ticket.tokens - (charged.tokens if charged else 0)
             await rate_limits.give_back(store, model, ticket.call, 0 if charged else 1, unused)
@@ -97,7 +99,7 @@ class Admission:
             self._learn(model, await tell_breaker(store, model, "unused", call))
 
     async def settle_predecessor(self, head: Head) -> None:
-        await caps.settle(self._store, _holder(head), "", None)
+        await caps.settle(self._store, caps.holder(head), "", None)
 
     def learn_all(self, breakers: dict[str, BreakerRecord]) -> None:
         for model in {*self.breakers, *breakers}:
@@ -127,10 +129,6 @@ class Admission:
                 )
         elif was_open:
             log.info("model.breaker_closed", extra={"model": model})
-
-
-def _holder(head: Head) -> str:
-    return f"{head.nonce}:{head.run_id}"
 
 
 def _explain_cap(cap: caps.Cap, worst: WorstCase, model: str) -> str:

@@ -25,5 +25,5 @@ return {
   tonumber(redis.call('HGET', layout, 'partitions')),
   redis.call('HGETALL', breakers),
   redis.call('HKEYS', limits),
-  redis.call('XLEN', inbox),
+  tonumber(redis.pcall('XLEN', inbox)) or 0, -- Other programs write this key, and one may have made it a list.
 }
