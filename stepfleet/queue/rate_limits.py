@@ -6,6 +6,9 @@ from stepfleet.core.errors import InvalidInput
 from stepfleet.core.names import check_id
 from stepfleet.queue.store import Store, fields
 
+LONGEST_WAIT = 5.0
+"""A limit may be raised, or tokens given back, so a call that has long to wait looks again sooner."""
+
 
 class RateLimit(Struct):
     model: str
@@ -35,8 +38,8 @@ async def list_rate_limits(store: Store) -> list[RateLimit]:
 
 
 async def take(store: Store, model: str, call: str, tokens: int) -> float:
-    """Take one request and its worst-case tokens. Returns 0, or the seconds until there is enough."""
-    return await store.run("throttle", store.control, model, call, 1, tokens) / 1000
+    """Take one request and its worst-case tokens. Returns 0, or the seconds to wait before trying again."""
+    return min(await store.run("throttle", store.control, model, call, 1, tokens) / 1000, LONGEST_WAIT)
 
 
 async def give_back(store: Store, model: str, call: str, requests: int, tokens: int) -> None:

@@ -16,27 +16,34 @@ from stepfleet.queue.client import SUBMIT_BATCH, Client
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Process = tuple[int, int]
 
 
 class _Background:
-    """By process id, so a forked child starts its own loop. It keeps its parent's, and never touches it."""
+    """By process, so a forked child starts its own loop. It keeps its parent's, and never touches it."""
 
     def __init__(self) -> None:
-        self._loops: dict[int, asyncio.AbstractEventLoop] = {}
-        self._make_lock()
+        self._loops: dict[Process, asyncio.AbstractEventLoop] = {}
+        self._lock, self._forks = threading.Lock(), 0
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._make_lock)  # Another thread may have held it at the fork.
+            os.register_at_fork(after_in_child=self._forked)
 
-    def _make_lock(self) -> None:
-        self._lock = threading.Lock()
+    def _forked(self) -> None:
+        self._lock = threading.Lock()  # Another thread may have held it at the fork.
+        self._forks += 1
+
+    @property
+    def process(self) -> Process:
+        """Both: a child can be given a dead ancestor's id, and a server written in C may fork without the hook."""
+        return os.getpid(), self._forks
 
     def loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
-            if (loop := self._loops.get(os.getpid())) is None:
+            if (loop := self._loops.get(self.process)) is None:
                 # Not epoll: a child shares its parent's epoll set, and by closing a socket would deafen the parent.
                 loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
                 threading.Thread(target=loop.run_forever, name="stepfleet-client", daemon=True).start()
-                self._loops[os.getpid()] = loop
+                self._loops[self.process] = loop
             return loop
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -46,9 +53,9 @@ class _Background:
         finally:
             future.cancel()  # After Ctrl-C, or a server's timeout signal, the call must not go on unseen.
 
-    def tidy(self, pid: int, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def tidy(self, process: Process, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Neither waits nor locks: the garbage collector calls this, on any thread and while the interpreter exits."""
-        if pid == os.getpid() and (loop := self._loops.get(pid)):
+        if process == self.process and (loop := self._loops.get(process)):
             loop.call_soon_threadsafe(lambda: asyncio.run_coroutine_threadsafe(close(), loop))
 
 
@@ -70,7 +77,7 @@ def _iterating(
 ) -> Callable[Concatenate["SyncClient", P], Generator[T]]:
     @wraps(method)
     def iterate(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
-        items, pid = method(self._client, *args, **kwargs), os.getpid()  # pyright: ignore[reportPrivateUsage]
+        items, process = method(self._client, *args, **kwargs), _background.process  # pyright: ignore[reportPrivateUsage]
 
         async def take() -> T | None:
             return await anext(items, None)
@@ -79,7 +86,7 @@ def _iterating(
             while (item := _background.run(take())) is not None:
                 yield item
         finally:
-            _background.tidy(pid, items.aclose)
+            _background.tidy(process, items.aclose)
 
     return iterate
 
@@ -99,7 +106,7 @@ class SyncClient:
         max_backlog: int = MAX_BACKLOG,
     ) -> None:
         self._connect = partial(Client, url, namespace=namespace, patience=patience, max_backlog=max_backlog)
-        self._clients: dict[int, Client] = {}
+        self._clients: dict[Process, Client] = {}
         self._shown = f"Sync{self._client!r}"
 
     def __enter__(self) -> Self:
@@ -114,10 +121,10 @@ class SyncClient:
 
     @property
     def _client(self) -> Client:
-        if (pid := os.getpid()) not in self._clients:
-            client = self._clients.setdefault(pid, self._connect())
-            weakref.finalize(self, _background.tidy, pid, client.close).atexit = False
-        return self._clients[pid]
+        if (process := _background.process) not in self._clients:
+            client = self._clients.setdefault(process, self._connect())
+            weakref.finalize(self, _background.tidy, process, client.close).atexit = False
+        return self._clients[process]
 
     def submit_many(self, submissions: Iterable[Submission]) -> list[str]:
         """Returns the ids in order. If it raises, some were accepted: give each a `run_id`, and send them all again."""

@@ -1,0 +1,22 @@
+import pytest
+
+from stepfleet.testing import LocalCluster
+
+
+@pytest.fixture
+def raw(redis_server, redis_url):
+    with redis_server.client() as connection:
+        yield connection
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    with LocalCluster() as running:
+        yield running
+
+
+@pytest.fixture(params=["one server", "cluster"])
+def any_url(request):
+    if request.param == "one server":
+        return request.getfixturevalue("redis_url")
+    return f"{request.getfixturevalue('cluster').url}?namespace={request.node.originalname[-60:]}"
