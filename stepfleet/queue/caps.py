@@ -17,6 +17,7 @@ from stepfleet.core.names import check_id
 from stepfleet.queue.checkpoint import read_head
 from stepfleet.queue.pausing import set_everywhere
 from stepfleet.queue.store import Store, fields
+from stepfleet.queue.wire import WrongType
 
 Period = Literal["day", "month"]
 MAX_CAP_USD = 9_000_000  # In billionths, the most that a Lua number holds exactly.
@@ -76,7 +77,7 @@ async def holder_of_stored(store: Store, run_id: str) -> str | None:
     partition = store.partition(run_id)
     try:
         return holder(read_head(await store.call(partition, "HGET", partition.run_keys(run_id)[0], "head")))
-    except UnreadableCheckpoint:  # Or there is no such run.
+    except (UnreadableCheckpoint, WrongType):  # Or there is no such run.
         return None
 
 

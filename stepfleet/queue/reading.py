@@ -4,7 +4,7 @@ import asyncio
 import random
 from collections.abc import AsyncGenerator, Iterator
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Struct
 
@@ -49,12 +49,13 @@ async def get(store: Store, run_id: str) -> Run:
         state, agent, stored, aside = b"done", b"", None, b"the run's key holds another type of value"
     if state is None:
         raise _not_found(store, run_id)
+    state = cast("State", state.decode())
     try:
-        run = Run.of(read_head(stored), state.decode())
+        run = Run.of(read_head(stored), state)
     except UnreadableCheckpoint as error:
         if isinstance(error, NewerFormat):
             raise
-        run = Run(run_id=run_id, agent=agent.decode(), state=state.decode(), detail=str(error))
+        run = Run(run_id=run_id, agent=agent.decode(), state=state, detail=str(error))
     if aside:
         run.stop_reason, run.detail, run.pending = StopReason.CRASHED, aside.decode(), []
         run.answer = f"The run stopped before it finished: {run.detail}."
