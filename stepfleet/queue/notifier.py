@@ -10,6 +10,7 @@ from redis.asyncio.connection import Connection
 
 from stepfleet.core.errors import StepfleetError
 from stepfleet.queue.pipe import read_reply
+from stepfleet.queue.topology import SLOTS
 from stepfleet.queue.wire import Wire
 
 Listener = Callable[[bytes], None]
@@ -47,14 +48,15 @@ class Notifier:
         self._has_changes.set()
 
     async def _run(self) -> None:
-        topology = self._wire.topology
+        topology, slot = self._wire.topology, 0
         while True:
             try:
                 await topology.refresh()
                 # A Cluster passes every PUBLISH to every node, so any one that is up will do.
-                await self._serve(self._wire.address.connection(random.choice(topology.primaries)))
+                await self._serve(self._wire.address.connection(topology.node_for(slot)))
             except* (exceptions.RedisError, StepfleetError, OSError):
                 self._changed.clear()
+                slot = random.randrange(SLOTS)
             await asyncio.sleep(random.uniform(0.25, 0.5))
 
     async def _serve(self, connection: Connection) -> None:

@@ -13,7 +13,7 @@ from stepfleet.queue.pipe import Command, Pipe
 
 Ranges = list[tuple[int, int, Node]]
 
-_SLOTS = 16384
+SLOTS = 16384
 _SHORTEST_GAP = 0.05
 _SENTINEL_GAP = 2.0
 
@@ -23,7 +23,7 @@ class Topology:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._ranges: Ranges = [(0, _SLOTS, address.nodes[0])] if address.mode == "standalone" else []
+        self._ranges: Ranges = [(0, SLOTS, address.nodes[0])] if address.mode == "standalone" else []
         self._by_slot: dict[int, Node] = {}
         self._informants = list(address.nodes)
         self._lookup: asyncio.Task[Exception | None] | None = None
@@ -110,7 +110,7 @@ class Topology:
     def _sentinel_range(self, reply: Any, _: Node) -> Ranges:
         if not reply:
             raise ConfigError(f"the sentinels know no primary named {self._address.service!r}; check the URL's path")
-        return [(0, _SLOTS, (reply[0].decode(), int(reply[1])))]
+        return [(0, SLOTS, (reply[0].decode(), int(reply[1])))]
 
 
 def _cluster_ranges(reply: Any, asked: Node) -> Ranges:
