@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("ledger")]
 async def test_a_kill_during_the_second_of_three_tools_leaves_one_result_for_each(client, spawn, serve, redis_server):
     """Field failures 1, 2 and 8."""
     with StandIn(rig.follow) as api:
-        worker = spawn("rig:over_http", env=api.env)
+        worker = spawn("rig:over_http", lease=2, env=api.env)
         turn = [call("unsafe", "email"), call("unsafe", "charge", "never"), call("safe", "lookup", "gate")]
         await client.submit("rig", plan("r", turn), run_id="r")
         await seen("start", "lookup")
@@ -56,7 +56,7 @@ POINTS = {
 
 
 async def test_a_kill_at_every_write_of_a_step_commits_it_once_and_repeats_nothing_unsafe(client, spawn, serve):
-    worker = spawn("stalling:agent")
+    worker = spawn("stalling:agent", lease=2)
     await client.submit("rig", plan("warm-up"), run_id="warm-up")  # Stores the prompt, which takes a second claim.
     await finished(client, "warm-up")
     for point in POINTS:
