@@ -11,6 +11,7 @@ from workload import MAX_STEPS, SYSTEM, TASK, TOOLS, W, measure, model, outputs_
 
 from stepfleet import Agent, Budgets, Client, ScriptedModel, StopReason, Submission, ToolCall, Worker, tool
 from stepfleet.worker import logs
+from stepfleet.worker.tuning import tune_process
 
 
 class Stepfleet:
@@ -67,4 +68,5 @@ async def main() -> None:
 if __name__ == "__main__":
     read_options()
     logs.configure()
+    tune_process()  # As `stepfleet worker` does.
     uvloop.run(main())

@@ -1,10 +1,8 @@
 """The life of a serving process: its limits and logs, its signals, and an exit that nothing can hold up."""
 
 import asyncio
-import gc
 import logging
 import os
-import resource
 import signal
 import sys
 import threading
@@ -19,14 +17,11 @@ from stepfleet.cli.targets import blame
 from stepfleet.core.errors import StepfleetError
 from stepfleet.tools.failures import first_cause
 from stepfleet.worker import logs
+from stepfleet.worker.tuning import tune_process
 from stepfleet.worker.worker import Worker
 
 _LEAVING_SECONDS = 3
 _HANDING_BACK_SECONDS = 15
-
-
-def is_ready(worker: Worker) -> bool:
-    return worker._ready.is_set()  # pyright: ignore[reportPrivateUsage]
 
 
 class Process:
@@ -39,17 +34,13 @@ class Process:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
         logs.configure(log_format or ("text" if sys.stderr.isatty() else "json"), log_level)
-        # Each step in flight holds a connection to the provider, and the usual soft limit is 1,024 or 256.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20) if hard > 0 else max(soft, 65_536), hard))
 
     def run(self, main: Callable[[], Awaitable[None]]) -> None:
         try:
             from uvloop import new_event_loop
         except ImportError:
             from asyncio import new_event_loop
-        gc.freeze()  # What was imported lives as long as the process, so collections need not walk it.
+        tune_process()
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             code = runner.run(self._outcome(main))
             _exit_after(_LEAVING_SECONDS, code)  # Tools may have left threads or tasks that never end.
@@ -76,7 +67,7 @@ class Process:
         if self._task.done():
             return
         soon = self._task.get_loop().call_soon_threadsafe
-        if (worker := self.worker) and is_ready(worker):
+        if (worker := self.worker) and worker.is_ready:
             soon(lambda: worker.stop(at_once=again))
             if again:
                 _exit_after(_HANDING_BACK_SECONDS, Exit.STUCK)

@@ -12,7 +12,7 @@ import click
 
 from stepfleet.cli.exits import Exit, exit_codes, say
 from stepfleet.cli.options import connection, duration, together
-from stepfleet.cli.process import Process, is_ready
+from stepfleet.cli.process import Process
 from stepfleet.cli.targets import load_agent
 from stepfleet.core.agent import Agent
 from stepfleet.core.errors import StepfleetError
@@ -88,11 +88,11 @@ def dev(targets: tuple[str, ...], port: int | None, **settings: Any) -> None:
             worker = _worker(process, agents, url, settings)
             working = asyncio.create_task(worker.run())
             try:
-                while not (is_ready(worker) or working.done()):
+                while not (worker.is_ready or working.done()):
                     await asyncio.wait([working], timeout=0.02)
             except asyncio.CancelledError:
                 working.cancel()
-            if is_ready(worker):
+            if worker.is_ready:
                 flags = f" --redis {url}" if server.port != USUAL_PORT or os.environ.get("STEPFLEET_REDIS") else ""
                 flags += f" --namespace {settings['namespace']}" if settings["namespace"] else ""
                 say(f"Serving on {url}. Ctrl-C stops it and deletes its data. In another terminal:")

@@ -3,9 +3,18 @@
 from stepfleet.core.head import Head
 
 
+def stamp(now: float) -> float:
+    """A time to the millisecond, which is short to store. `round` is several times slower, and a step needs many."""
+    return int(now * 1000 + 0.5) / 1000
+
+
+def duration(seconds: float) -> float:
+    return int(seconds * 10_000 + 0.5) / 10_000
+
+
 def keep_time(head: Head, now: float) -> None:
     if head.clock_at is not None and now > head.clock_at:
-        head.usage.seconds = round(head.usage.seconds + now - head.clock_at, 4)
+        head.usage.seconds = duration(head.usage.seconds + now - head.clock_at)
         head.clock_at = now
 
 

@@ -1,6 +1,7 @@
 """Going on from a run that has stopped."""
 
 from stepfleet.core.budgets import Budgets
+from stepfleet.core.clock import stamp
 from stepfleet.core.errors import InvalidInput, WrongState
 from stepfleet.core.head import Spent
 from stepfleet.core.limits import MAX_THREAD_BYTES
@@ -22,7 +23,7 @@ def resume(thread: Thread, budgets: Budgets | None, now: float) -> Outcome:
         raise WrongState(f"run {head.run_id} passed its task on to run {head.next_run_id}; resume that one")
     _reopen(thread, budgets)
     head.errors_forgiven = thread.spent.tool_errors
-    thread.trace.append(Resumed(round(now, 3), head.usage.steps))
+    thread.trace.append(Resumed(stamp(now), head.usage.steps))
     return CONTINUE
 
 
@@ -36,8 +37,8 @@ def follow_up(thread: Thread, task: Content, budgets: Budgets | None, now: float
     _reopen(thread, budgets)
     head.before_task = Spent(usage.steps, usage.tokens, usage.usd, usage.seconds, usage.tool_errors)
     head.errors_forgiven, head.answer, head.next_run_id, head.link = 0, "", None, None
-    head.task_at = thread.append(message)
-    thread.trace.append(Task(round(now, 3), usage.steps, head.task_at))
+    head.task_at, head.priority = thread.append(message), 0
+    thread.trace.append(Task(stamp(now), usage.steps, head.task_at))
     return Outcome("queue")
 
 

@@ -1,5 +1,6 @@
 """A person's decision on a call that waits."""
 
+from stepfleet.core.clock import stamp
 from stepfleet.core.ending import park_for_approval
 from stepfleet.core.errors import InvalidInput, WrongState
 from stepfleet.core.head import Pending, Turn
@@ -36,7 +37,7 @@ def decide(thread: Thread, pending_id: str, approved: bool, by: str, reason: str
         raise expired
 
     by, reason = storable(by), storable(reason)
-    thread.trace.append(Decided(round(now, 3), head.usage.steps, pending_id, approved, by, reason))
+    thread.trace.append(Decided(stamp(now), head.usage.steps, pending_id, approved, by, reason))
     turn.pending.remove(pending)
     if approved:
         _allow(turn, pending.position)
@@ -52,7 +53,7 @@ def expire(thread: Thread, turn: Turn, now: float) -> list[Pending]:
     """Deny the calls that nobody decided in time, and return them."""
     overdue = [each for each in turn.pending if each.expires_at is not None and now >= each.expires_at]
     for pending in overdue:
-        thread.trace.append(Decided(round(now, 3), thread.usage.steps, pending.id, False, "", "expired", expired=True))
+        thread.trace.append(Decided(stamp(now), thread.usage.steps, pending.id, False, "", "expired", expired=True))
         turn.pending.remove(pending)
         _refuse(thread, pending, "Its approval expired before anyone decided.")
     return overdue

@@ -1,6 +1,6 @@
 """Stopping a run: for good, or for a person."""
 
-from stepfleet.core.clock import stop_clock
+from stepfleet.core.clock import stamp, stop_clock
 from stepfleet.core.loops import LoopState
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.partial import partial_answer
@@ -20,7 +20,7 @@ def end(thread: Thread, reason: StopReason, detail: str, now: float, *, answer: 
     head = thread.head
     abandon_turn(thread, f"the run stopped ({reason})", now)
     stop_clock(head, now)
-    head.stop_reason, head.detail, head.ended_at = reason, detail, round(now, 3)
+    head.stop_reason, head.detail, head.ended_at = reason, detail, stamp(now)
     head.answer = answer or best_answer(thread, detail)
     head.loops = LoopState(looping=head.loops.looping)
     spent = thread.spent

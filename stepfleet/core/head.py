@@ -90,6 +90,7 @@ class Head(Struct, omit_defaults=True):
     """Tells this run from an earlier one that had the same id."""
     submitted_at: float = 0.0
     tenant: str | None = None
+    priority: int = 0
     metadata: dict[str, Any] = {}
     allowed_tools: list[str] | None = None
     stream_text: bool = False

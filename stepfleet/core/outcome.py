@@ -11,6 +11,8 @@ class Outcome(Struct, frozen=True, gc=False):
     kind: Literal["continue", "delay", "approval", "hand_off", "finish", "keep", "queue"]
     seconds: float | None = None
     """The delay, or the time until the first approval expires."""
+    as_new: bool = False
+    """After its delay, the run takes its turn in the backlog again, and does not go before other tenants' new runs."""
 
 
 CONTINUE = Outcome("continue")

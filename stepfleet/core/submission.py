@@ -7,6 +7,7 @@ from msgspec import MsgspecError, Struct, json
 
 from stepfleet.core import limits
 from stepfleet.core.budgets import Budgets
+from stepfleet.core.clock import stamp
 from stepfleet.core.errors import InvalidInput
 from stepfleet.core.head import FORMAT_VERSION, Head
 from stepfleet.core.messages import Content, user_message
@@ -64,8 +65,9 @@ class Submission(Struct, forbid_unknown_fields=True, omit_defaults=True):
             run_id=self.run_id or secrets.token_hex(10),
             agent=self.agent,
             nonce=secrets.token_hex(6),
-            submitted_at=round(now, 3),
+            submitted_at=stamp(now),
             tenant=self.tenant,
+            priority=self.priority,
             metadata=self.metadata or {},
             allowed_tools=self.tools,
             stream_text=bool(self.stream_text),

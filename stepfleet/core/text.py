@@ -29,11 +29,14 @@ def one_line(text: str, width: int = 300) -> str:
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
-def redact(text: str) -> str:
-    """`text` without URL passwords, API keys, or the values of this process's secret environment variables."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
-            text = text.replace(value, "***")
+def secret_values() -> list[str]:
+    return [value for name, value in os.environ.items() if len(value) >= 8 and _SECRET_NAME.search(name)]
+
+
+def redact(text: str, secrets: list[str] | None = None) -> str:
+    """`text` without URL passwords, API keys or `secrets`: by default, this process's secret environment variables."""
+    for value in secret_values() if secrets is None else secrets:
+        text = text.replace(value, "***")
     return _SECRET.sub(lambda found: f"{found['url'] or found['field'] or ''}***", text)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 
+from stepfleet.core.clock import duration
 from stepfleet.core.messages import calls_of, results_message
 from stepfleet.core.thread import Thread
 from stepfleet.core.tool import ErrorCode, ToolCall, ToolResult
@@ -34,7 +35,7 @@ def close_turn(
     for position, result in enumerate(results):
         name = calls[position].name
         entry = ToolRun(now, usage.steps, name if name in known else "", message, position)
-        entry.seconds, entry.error, entry.reused = round(result.seconds, 4), result.error, result.reused
+        entry.seconds, entry.error, entry.reused = duration(result.seconds), result.error, result.reused
         thread.trace.append(entry)
         if result.error and result.error.is_fault:
             usage.tool_errors += 1

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from stepfleet.core.clock import stamp
 from stepfleet.core.head import Breaker
 from stepfleet.core.stop_reason import StopReason
 from stepfleet.core.thread import Thread
@@ -20,7 +21,7 @@ def trip(thread: Thread, stop: Stop, now: float, *, keep_as_case: bool) -> Break
     head, spent = thread.head, thread.spent
     looping = stop.reason is StopReason.LOOP_DETECTED or (stop.reason.is_budget and head.loops.looping)
     detail = f"{stop.detail}; it was looping" if looping and stop.reason.is_budget else stop.detail
-    thread.trace.append(Trip(round(now, 3), head.usage.steps, stop.reason, detail, spent.tokens, spent.usd, looping))
+    thread.trace.append(Trip(stamp(now), head.usage.steps, stop.reason, detail, spent.tokens, spent.usd, looping))
     head.breaker = Breaker("tripped", stop.reason, detail)
     head.evaluation_case = keep_as_case
     return head.breaker

@@ -52,6 +52,7 @@ def next_in_chain(thread: Thread, chain: Chain, detail: str, now: float) -> Thre
         brief,
         run_id=f"{link.first_run_id[:180]}.{link.number + 1}-{suffix}",
         tenant=head.tenant,
+        priority=head.priority,
         tools=head.allowed_tools,
         metadata=head.metadata,
         stream_text=head.stream_text,

@@ -1,5 +1,6 @@
 """Charging model calls to a run."""
 
+from stepfleet.core.clock import stamp
 from stepfleet.core.head import WorstCase
 from stepfleet.core.model import Reply
 from stepfleet.core.price import Price
@@ -10,7 +11,7 @@ from stepfleet.guards.prices import cost
 
 def charge_reply(thread: Thread, reply: Reply, worst: WorstCase, price: Price | None, now: float) -> ModelTurn:
     usage, tokens = thread.head.usage, reply.tokens
-    entry = ModelTurn(round(now, 3), usage.steps, reply.ending)
+    entry = ModelTurn(stamp(now), usage.steps, reply.ending)
     entry.input_tokens, entry.output_tokens, entry.cache_read_tokens = tokens.input, tokens.output, tokens.cache_read
     entry.cache_write_tokens = tokens.cache_write_5m + tokens.cache_write_1h
     entry.usd = usd = cost(price, tokens) if price else None
@@ -26,7 +27,7 @@ def charge_reply(thread: Thread, reply: Reply, worst: WorstCase, price: Price | 
 def charge_lost(thread: Thread, worst: WorstCase, detail: str, now: float) -> ModelTurn:
     """The reply never came, but the provider may have billed the call: charge the most that it could have cost."""
     usage = thread.head.usage
-    entry = ModelTurn(round(now, 3), usage.steps, "lost", ok=False, usd=worst.usd, detail=detail)
+    entry = ModelTurn(stamp(now), usage.steps, "lost", ok=False, usd=worst.usd, detail=detail)
     entry.input_tokens, entry.output_tokens = worst.input_tokens, worst.output_tokens
     entry.wrap_up = thread.head.breaker is not None
     usage.estimated_tokens += entry.tokens
@@ -35,7 +36,7 @@ def charge_lost(thread: Thread, worst: WorstCase, detail: str, now: float) -> Mo
 
 
 def note_unbilled(thread: Thread, ending: str, detail: str, now: float) -> ModelTurn:
-    entry = ModelTurn(round(now, 3), thread.usage.steps, ending, ok=False, detail=detail)
+    entry = ModelTurn(stamp(now), thread.usage.steps, ending, ok=False, detail=detail)
     entry.wrap_up = thread.head.breaker is not None
     return _charge(thread, entry, 0)
 

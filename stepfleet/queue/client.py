@@ -249,9 +249,8 @@ class Client:
 
     async def _submit(self, store: Store, submission: Submission) -> str:
         thread = submission.new_thread(store.now())
-        delay, priority = submission.delay, submission.priority
         with sending(thread.head):
-            await submitting.submit(store, thread, delay=delay, priority=priority, max_backlog=self._max_backlog)
+            await submitting.submit(store, thread, delay=submission.delay, max_backlog=self._max_backlog)
         return thread.run_id
 
     async def _amend(self, run_id: str, change: amending.Change) -> Run:

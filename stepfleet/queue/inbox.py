@@ -51,4 +51,4 @@ async def _submit(store: Store, entry: bytes, document: bytes | None) -> None:
     submission = json.decode(document, type=Submission)
     submission.run_id = submission.run_id or f"inbox-{entry.decode()}"
     thread = submission.new_thread(store.now())
-    await submit(store, thread, delay=submission.delay, priority=submission.priority, max_backlog=MAX_BACKLOG)
+    await submit(store, thread, delay=submission.delay, max_backlog=MAX_BACKLOG)

@@ -121,8 +121,10 @@ class Lease:
         if outcome.kind == "continue":
             reply = await self._run("advance", *args, self._consumer if wants_next else b"", *records)
         else:
-            result = result_of(self.thread.head, outcome)
-            reply = await self._run("suspend", *args, outcome.kind, wait_of(outcome), result, *records)
+            head = self.thread.head
+            turn = f"{head.priority}:{head.tenant or ''}" if outcome.as_new else ""
+            placing = (outcome.kind, wait_of(outcome), result_of(head, outcome), turn)
+            reply = await self._run("suspend", *args, *placing, *records)
         if reply[0] == b"kept":
             self.is_held, self.crashes, self.interrupted = True, 0, ""
             self.cancel_asked, self.capped = bool(reply[1]), bool(reply[2])

@@ -15,13 +15,13 @@ class BacklogFull(QueueFull):
     """One agent's backlog is full. The server has room for others."""
 
 
-async def submit(store: Store, thread: Thread, *, delay: float = 0, priority: int = 0, max_backlog: int | None) -> bool:
+async def submit(store: Store, thread: Thread, *, delay: float = 0, max_backlog: int | None) -> bool:
     """Returns whether the run is new. With no `max_backlog`, even a full server takes it, so chains can drain."""
     head = thread.head
     lane = store.lane(head.agent, store.partition(head.run_id).index)
     (encoded, _, _), records, _ = Changes(thread, is_stored=False).take()
     lane_limit = 2**53 if max_backlog is None else -(-max_backlog // len(store.partitions))
-    args = (head.run_id, head.agent, lane.channel, FORMAT_VERSION, encoded, priority, head.tenant or "")
+    args = (head.run_id, head.agent, lane.channel, FORMAT_VERSION, encoded, head.priority, head.tenant or "")
     args = (len(store.partitions), *args, round(delay * 1000), lane_limit, *records)
     keys, when_full, confirmed = lane.run_keys(head.run_id), "run" if max_backlog is None else "", 0
     while True:

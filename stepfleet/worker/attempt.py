@@ -2,7 +2,7 @@
 
 from stepfleet.core import ending
 from stepfleet.core.budgets import Budgets
-from stepfleet.core.clock import keep_time, start_clock
+from stepfleet.core.clock import keep_time, stamp, start_clock
 from stepfleet.core.head import Breaker
 from stepfleet.core.model import Request
 from stepfleet.core.outcome import Outcome
@@ -32,7 +32,7 @@ class Attempt:
 
     def now(self) -> float:
         """The time, with the run's clock brought up to it."""
-        now = round(self.journal.now(), 3)
+        now = stamp(self.journal.now())
         keep_time(self.head, now)
         return now
 

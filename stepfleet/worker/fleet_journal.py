@@ -16,7 +16,8 @@ from stepfleet.queue.lease import Lease
 from stepfleet.queue.store import Store
 from stepfleet.queue.submitting import submit
 from stepfleet.worker.admission import Admission, Ticket
-from stepfleet.worker.journal import Hold, Interruptible
+from stepfleet.worker.interrupting import Interruptible
+from stepfleet.worker.journal import Hold
 from stepfleet.worker.suspects import MAX_TRIES
 
 

@@ -24,7 +24,7 @@ from stepfleet.core.submission import Submission, check_task
 from stepfleet.core.thread import Thread
 from stepfleet.core.trace import ModelTurn
 from stepfleet.guards.ledger import charge_lost
-from stepfleet.worker.journal import Interruptible
+from stepfleet.worker.interrupting import Interruptible
 from stepfleet.worker.runtime import open_runtime
 from stepfleet.worker.step import step
 
@@ -106,6 +106,7 @@ async def _drive(agent: Agent, thread: Thread) -> Thread | None:
                 while (outcome := await step(runtime, journal)).kind in ("continue", "delay"):
                     await asyncio.sleep(outcome.seconds or 0)
     finally:
+        journal.close()
         stop_clock(thread.head, time.time())
     return journal.successor
 

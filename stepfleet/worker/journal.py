@@ -1,6 +1,5 @@
 """All that a step knows of where it runs. The fleet's journal writes to Redis; the in-process one writes nothing."""
 
-import asyncio
 from collections.abc import Awaitable
 from typing import Protocol, TypeVar
 
@@ -55,22 +54,3 @@ class Journal(Protocol):
 
     async def start(self, successor: Thread) -> None:
         """Start the next run of a chain. Safe to repeat."""
-
-
-class Interruptible:
-    """A journal's `cancelled` and `interruptible`."""
-
-    cancelled = False
-    _scope: asyncio.Timeout | None = None
-
-    def cancel(self) -> None:
-        self.cancelled = True
-        if self._scope and not self._scope.expired():
-            self._scope.reschedule(0)
-
-    async def interruptible(self, work: Awaitable[T], seconds: float | None) -> T:
-        try:
-            async with asyncio.timeout(seconds) as self._scope:
-                return await work
-        finally:
-            self._scope = None

@@ -10,7 +10,7 @@ from math import isfinite
 from typing import Any, Literal
 
 from stepfleet.core import trace
-from stepfleet.core.text import printable, redact
+from stepfleet.core.text import printable, redact, secret_values
 from stepfleet.core.thread import Thread
 
 log = logging.getLogger("stepfleet")
@@ -33,6 +33,8 @@ class Formatter(logging.Formatter):
     def __init__(self, style: Literal["json", "text"]) -> None:
         super().__init__()
         self._as_json = style == "json"
+        self._secrets: list[str] = []
+        self._secrets_read_at = 0.0
 
     def format(self, record: logging.LogRecord) -> str:
         line: dict[str, Any] = {
@@ -49,8 +51,11 @@ class Formatter(logging.Formatter):
         for name, value in record.__dict__.items():
             if name not in _STANDARD:
                 line.setdefault(name, _plain(value))
+        # Reading the environment costs more than all the rest, so the routine line for each run's end does not.
+        if line["event"] != "run.ended" or abs(record.created - self._secrets_read_at) > 1:
+            self._secrets, self._secrets_read_at = secret_values(), record.created
         # Most lines hold no secret, and one search of the whole is much cheaper than one of each field.
-        if redact(whole := "\n".join(map(str, line.values()))) != whole:
+        if redact(whole := "\n".join(map(str, line.values())), self._secrets) != whole:
             line = {name: _redacted(value) for name, value in line.items()}
         if self._as_json:
             return dumps(line)  # ASCII only, so no control code survives.

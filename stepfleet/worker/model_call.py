@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from stepfleet.core.clock import duration
 from stepfleet.core.head import WorstCase
 from stepfleet.core.model import ModelError, Reply, Request
 from stepfleet.core.text import describe, one_line, redact, storable
@@ -51,7 +52,7 @@ async def send(
             entry = charge_lost(thread, worst, explain(fault), attempt.now())
         else:
             entry = note_unbilled(thread, "error", explain(fault), attempt.now())
-        entry.seconds = round(journal.now() - started, 4)
+        entry.seconds = duration(journal.now() - started)
         await journal.settle(entry, fault)
         raise
     except asyncio.CancelledError:
@@ -62,7 +63,7 @@ async def send(
         text.flush()
     now = journal.now()
     entry = charge_reply(thread, reply, worst, runtime.terms.price, now)
-    entry.seconds = round(now - started, 4)
+    entry.seconds = duration(now - started)
     await journal.settle(entry, None)
     return reply, entry
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from stepfleet.core.errors import StepfleetError, UnreadableCheckpoint
 from stepfleet.core.outcome import Outcome
@@ -175,10 +175,14 @@ class Slots:
         if lease.crashes > MAX_TRIES:
             log.error("run.set_aside", extra={"detail": lease.interrupted})
             return await lease.set_aside(f"its step failed on every try; the last time, {lease.interrupted}")
-        head = lease.thread.head
         if lease.interrupted and lease.capped:
-            await self._fleet.admission.settle_predecessor(head)
-        slot.journal = journal = FleetJournal(self._fleet, lease)
+            await self._fleet.admission.settle_predecessor(lease.thread.head)
+        with closing(FleetJournal(self._fleet, lease)) as journal:
+            slot.journal = journal
+            return await self._take_steps(slot, runtime, journal)
+
+    async def _take_steps(self, slot: Slot, runtime: Runtime, journal: FleetJournal) -> Outcome | None:
+        lease, store, head = slot.lease, self._fleet.store, journal.thread.head
         while True:
             was_closed = head.breaker is None
             outcome = await self._step(runtime, journal)

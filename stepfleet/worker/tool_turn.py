@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Sequence
 
 from msgspec.structs import replace
 
+from stepfleet.core.clock import stamp
 from stepfleet.core.decisions import expire
 from stepfleet.core.ending import cancel, park_for_approval
 from stepfleet.core.head import Turn
@@ -103,5 +104,5 @@ def _close(attempt: Attempt, calls: Sequence[ToolCall], results: list[ToolResult
     head.polls += 1
     outcome = delay(attempt, loops.poll_delay(agent.loops or loops.LoopDetector(), head.polls))
     head.detail = "waiting: between polls"
-    thread.trace.append(Wait(now, head.usage.steps, "polling", round(outcome.seconds or 0, 3)))
+    thread.trace.append(Wait(now, head.usage.steps, "polling", stamp(outcome.seconds or 0)))
     return outcome

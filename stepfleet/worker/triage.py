@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Literal
 
+from stepfleet.core.clock import stamp
 from stepfleet.core.head import Pending, Turn
 from stepfleet.core.limits import MAX_CALLS_PER_TURN
 from stepfleet.core.messages import blocks_of
@@ -68,7 +69,7 @@ def _ask_person(attempt: Attempt, turn: Turn, position: int, call: ToolCall, que
     turn.asked += 1
     key = _call_key(attempt, message, position, call)
     expire_after = attempt.agent.approvals.expire_after
-    expires_at = None if expire_after is None else round(now + expire_after, 3)
+    expires_at = None if expire_after is None else stamp(now + expire_after)
     pending = Pending(f"{key[:10]}-{turn.asked}", call.name, call.arguments, position, now, expires_at, question)
     turn.pending.append(pending)
     attempt.thread.trace.append(

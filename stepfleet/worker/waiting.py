@@ -2,7 +2,7 @@
 
 import random
 
-from stepfleet.core.clock import stop_clock
+from stepfleet.core.clock import stamp, stop_clock
 from stepfleet.core.model import ModelError
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.stop_reason import StopReason
@@ -31,7 +31,7 @@ def after_error(attempt: Attempt, error: ModelError) -> Outcome | Stop:
     else:
         outcome = _wait_for_provider(attempt, error.retry_after or 0, backoff, cause)
     if outcome.kind == "delay":
-        attempt.thread.trace.append(Wait(attempt.now(), head.usage.steps, cause, round(outcome.seconds or 0, 3)))
+        attempt.thread.trace.append(Wait(attempt.now(), head.usage.steps, cause, stamp(outcome.seconds or 0)))
     return outcome
 
 
@@ -42,7 +42,7 @@ def after_hold(attempt: Attempt, hold: Hold) -> Outcome:
     backoff = min(0.05 * 1.5 ** min(head.holds, 20), 5) * random.uniform(0.5, 1)
     has_begun = head.retries > 0 or attempt.thread.spent.tokens > 0
     if hold.needs_person or not has_begun:
-        return _wait_for_person(attempt, hold.seconds + backoff, hold.cause)
+        return _wait_for_person(attempt, hold.seconds + backoff, hold.cause, as_new=not has_begun)
     if hold.provider:
         return _wait_for_provider(attempt, hold.seconds, backoff, hold.cause)
     head.detail = f"waiting: {hold.cause}"
@@ -62,11 +62,11 @@ def delay(attempt: Attempt, seconds: float) -> Outcome:
     return Outcome("delay", seconds if left is None else max(0.0, min(seconds, left + 0.001)))
 
 
-def _wait_for_person(attempt: Attempt, seconds: float, cause: str) -> Outcome:
+def _wait_for_person(attempt: Attempt, seconds: float, cause: str, *, as_new: bool = False) -> Outcome:
     """Also for a run that has yet to make its first call: like the backlog, that wait is not charged."""
     stop_clock(attempt.head, attempt.now())
     attempt.head.detail, attempt.head.failing_since = f"waiting: {cause}", None
-    return Outcome("delay", seconds)
+    return Outcome("delay", seconds, as_new)
 
 
 def _wait_for_provider(attempt: Attempt, at_least: float, backoff: float, cause: str) -> Outcome:

@@ -103,6 +103,11 @@ class Worker:
         self.stop(at_once=error is not None)
         await self._task
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has started to serve."""
+        return self._ready.is_set()
+
     def stop(self, *, at_once: bool = False) -> None:
         """Take no more steps, and let those under way commit. After `grace`, or `at_once`, they are handed back."""
         self._stopping.set()

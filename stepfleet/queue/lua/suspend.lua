@@ -1,10 +1,12 @@
 #!lua flags=allow-oom
 -- Commits a step after which the run is delayed, parked or finished (lib/place.lua). Needs the lease.
+-- With a `turn` (a priority and a tenant), a delayed run goes to the backlog when it is due.
 -- Then: the log's new records.
 -- Returns: 'committed' or 'refused'.
-local run, log, stream, timers, expiries, approvals, handoffs, active, ended, kept, stats, settings, finished =
-  unpack(KEYS)
-local token, seq, run_channel, head, counts, results, run_id, channel, outcome, wait, result = unpack(ARGV, 1, 11)
+local run, log, stream, timers, scheduled, expiries, approvals, handoffs, active, ended, kept, stats, settings,
+  finished = unpack(KEYS)
+local token, seq, run_channel, head, counts, results, run_id, channel, outcome, wait, result, turn =
+  unpack(ARGV, 1, 12)
 -- include now
 -- include write
 -- include steps
@@ -15,11 +17,13 @@ local lease, written, entry, step, cancel, committed =
 if lease ~= token then return { committed == token and 'committed' or 'refused' } end
 if skips(seq, written) then return { 'refused' } end
 
-write(counts, results, 12)
+write(counts, results, 13)
 remove(entry)
 redis.call('HSET', run, 'head', head, 'seq', seq, 'committed', token)
 redis.call('HDEL', run, 'lease', 'interrupted', 'crashes')
 -- A cancel that came during this step must not wait out a delay or a person.
 if cancel and outcome ~= 'finish' and outcome ~= 'keep' then outcome, result = 'continue', '' end
-place(outcome, string.format('%d', step + 1), wait, result)
+step = string.format('%d', step + 1)
+if outcome == 'delay' and turn ~= '' then redis.call('HSET', scheduled, step .. ':' .. run_id, turn) end
+place(outcome, step, wait, result)
 return { 'committed' }

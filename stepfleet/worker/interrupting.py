@@ -1,0 +1,67 @@
+"""Cutting a step's model call or tools short, at the run's deadline or on a cancel."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_SLACK = 0.005
+
+
+class Interruptible:
+    """A journal's `cancelled` and `interruptible`. Call `close` when its last step is over.
+
+    This is `asyncio.timeout` with one timer for many uses: a run's deadline seldom moves, and two timers for each step
+    cost a twelfth of a worker's time.
+    """
+
+    cancelled = False
+    _task: asyncio.Task[Any] | None = None
+    _was_interrupted = False
+    _deadline: float | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _timer_at = 0.0
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._interrupt()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    async def interruptible(self, work: Awaitable[T], seconds: float | None) -> T:
+        self._task = task = asyncio.current_task()
+        assert task
+        self._deadline = deadline = None if seconds is None else task.get_loop().time() + seconds
+        if deadline is not None and (self._timer is None or deadline < self._timer_at - _SLACK):
+            self._set_timer(deadline)
+        earlier_cancels = task.cancelling()
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if self._was_interrupted and task.cancelling() == earlier_cancels + 1:  # Nobody else has cancelled it.
+                raise TimeoutError from None
+            raise
+        finally:
+            if self._was_interrupted:
+                task.uncancel()
+            self._task, self._was_interrupted = None, False
+
+    def _set_timer(self, at: float) -> None:
+        self.close()
+        self._timer, self._timer_at = asyncio.get_running_loop().call_at(at, self._on_timer), at
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        if self._task and self._deadline is not None:
+            if self._deadline > self._timer_at + _SLACK:
+                self._set_timer(self._deadline)
+            else:
+                self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self._task and not self._was_interrupted:
+            self._was_interrupted = True
+            self._task.cancel()
