@@ -125,7 +125,7 @@ class Head(Struct, omit_defaults=True):
     failing_since: float | None = None
     breaker: Breaker | None = None
     wrapped_up_at: int | None = None
-    """The length of the history at the last good wrap-up turn. The same history is not wrapped up twice."""
+    """The history's length at the last wrap-up turn that was answered. The same history is not wrapped up twice."""
 
     stop_reason: StopReason | None = None
     detail: str = ""

@@ -1,5 +1,7 @@
 """A run's breaker: closed, then tripped, then graceful finish. It only ever moves forward."""
 
+from decimal import Decimal
+
 from msgspec import Struct
 
 from stepfleet.core.clock import stamp
@@ -15,6 +17,8 @@ class Stop(Struct, frozen=True):
     reason: StopReason
     detail: str
     """In plain words, with the figures."""
+    room: Decimal | None = None
+    """For a spend cap: what is left of it, which a smaller call may still fit."""
 
 
 def trip(thread: Thread, stop: Stop, now: float, *, keep_as_case: bool) -> Breaker:

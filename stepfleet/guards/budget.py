@@ -1,5 +1,7 @@
 """Budgets as ceilings: a call goes only if its worst case, and a wrap-up turn after it, fit what is left."""
 
+from decimal import Decimal
+
 from msgspec import Struct
 
 from stepfleet.core.budgets import Budgets
@@ -82,7 +84,18 @@ class Terms(Struct, frozen=True):
                 output = int(room // per_token)
         return WorstCase(input_tokens, output, input_tokens * input_rate + output * output_rate if self.price else None)
 
-    def is_roomy(self, fitted: WorstCase | Stop) -> bool:
+    def shrink(self, worst: WorstCase, usd: Decimal, *, wrap_up: bool) -> WorstCase | None:
+        """The call with its output lowered until it costs `usd` at most. Nothing is kept back for a wrap-up turn."""
+        if self.price is None:
+            return None
+        input_rate, output_rate = worst_rates(self.price, worst.input_tokens, None if wrap_up else self.model.cache_ttl)
+        for_input = worst.input_tokens * input_rate
+        if usd - for_input < min(worst.output_tokens, LEAST_OUTPUT) * output_rate:
+            return None
+        output = min(worst.output_tokens, int((usd - for_input) // output_rate)) if output_rate else worst.output_tokens
+        return WorstCase(worst.input_tokens, output, for_input + output * output_rate)
+
+    def is_roomy(self, fitted: WorstCase | Stop | None) -> bool:
         return isinstance(fitted, WorstCase) and fitted.output_tokens >= min(self.model.max_tokens, AMPLE_OUTPUT)
 
 

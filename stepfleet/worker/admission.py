@@ -71,7 +71,7 @@ class Admission:
             if verdict not in ("held", "free"):
                 await self.settle(head, ticket, None, None)
                 if isinstance(verdict, caps.Cap):
-                    return Stop(StopReason.SPEND_CAP, _explain_cap(verdict, worst, model))
+                    return Stop(StopReason.SPEND_CAP, _explain_cap(verdict, worst, model), verdict.usd - verdict.spent)
                 return Hold(0, "other calls have reserved what is left of a spend cap")
         return ticket
 

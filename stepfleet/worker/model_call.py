@@ -12,6 +12,7 @@ from stepfleet.guards.breaker import Stop
 from stepfleet.guards.ledger import charge_lost, charge_reply, note_unbilled
 from stepfleet.worker.attempt import Attempt
 from stepfleet.worker.journal import Hold
+from stepfleet.worker.planning import plan_within
 
 log = logging.getLogger("stepfleet")
 _TEXT_EVERY = 0.1
@@ -25,7 +26,11 @@ async def send(
     `record` saves the worst case first, for a call whose plan a successor could not repeat.
     """
     journal, thread, runtime = attempt.journal, attempt.thread, attempt.runtime
-    if refusal := await journal.admit(worst):
+    while refusal := await journal.admit(worst):
+        room = refusal.room if isinstance(refusal, Stop) else None
+        if room and (smaller := await plan_within(attempt, request, worst, room)):
+            worst, record = smaller, True
+            continue
         if isinstance(refusal, Hold) and (left := attempt.seconds_left()) is not None and left <= 0:
             raise TimeoutError  # Waiting any longer would spin: every wait ends at the deadline.
         return refusal

@@ -7,6 +7,7 @@ from stepfleet.core.limits import MAX_THREAD_BYTES
 from stepfleet.core.model import ModelError
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.text import one_line
 from stepfleet.core.tool import ToolCall
 from stepfleet.guards.breaker import Stop
 from stepfleet.worker import waiting
@@ -24,6 +25,8 @@ async def ask_model(attempt: Attempt) -> Sequence[ToolCall] | Outcome | Stop:
         return attempt.end(StopReason.CONTEXT_OVERFLOW, f"its history is over the limit of {MAX_THREAD_BYTES:,} bytes")
     if attempt.runtime.terms.price is None and attempt.budgets.max_usd is not None:
         return attempt.end(StopReason.MODEL_ERROR, no_price(attempt.agent.name, attempt.runtime.model.name))
+    if attempt.head.allowed_tools and (problem := _misnamed_tool(attempt, attempt.head.allowed_tools)):
+        return attempt.end(StopReason.MODEL_ERROR, problem)
     request = attempt.request()
     try:
         unaided = plan_unaided(attempt, request)
@@ -36,3 +39,14 @@ async def ask_model(attempt: Attempt) -> Sequence[ToolCall] | Outcome | Stop:
     if isinstance(sent, Hold):
         return waiting.after_hold(attempt, sent)
     return sent if isinstance(sent, Stop) else take_reply(attempt, *sent, request.max_tokens)
+
+
+def _misnamed_tool(attempt: Attempt, allowed: list[str]) -> str | None:
+    """A run that lacked a tool through a typo would spend its money and finish as if nothing were wrong."""
+    head = attempt.head
+    if head.usage.steps or (head.link and head.link.number > 1):  # A chain passes its allowlist on to other agents.
+        return None
+    if (unknown := next((name for name in allowed if name not in attempt.runtime.tools), None)) is None:
+        return None
+    known = one_line(", ".join(attempt.runtime.tools) or "none")
+    return f"its allowlist names {unknown!r}, which agent {head.agent} lacks; submit it again with some of: {known}"

@@ -1,6 +1,7 @@
 """Whether the next call fits the budgets, and how large it may be."""
 
 import logging
+from decimal import Decimal
 
 from stepfleet.core.head import WorstCase
 from stepfleet.core.model import ModelError, Request
@@ -29,12 +30,27 @@ async def plan_by_count(attempt: Attempt, request: Request) -> WorstCase | Stop:
     try:
         counted = await attempt.journal.interruptible(_count(attempt, request), attempt.seconds_left())
     except ModelError as error:
-        await attempt.journal.settle(None, error)  # The model's breaker must hear of a bad key that a count meets.
-        # The bound is safe, only loose. It stands in for a count that a retry would not bring, or cannot wait for.
-        if bound is None or not (request.wrap_up or error.kind == "rejected"):
+        if error.kind == "account":  # Only this: counting can be down while the model is well.
+            await attempt.journal.settle(None, error)
+        # The bound is safe, only loose. It stands in if a call fits by it, or if waiting for a count is no use.
+        if bound is None or not (request.wrap_up or error.kind in ("rejected", "passing")):
             raise
-        counted = bound
+        plan = plan_for(attempt, request, bound)
+        if isinstance(plan, Stop) and error.kind == "passing" and not request.wrap_up:
+            raise ModelError(
+                f"counting tokens failed: {error}", kind="passing", retry_after=error.retry_after
+            ) from None
+        return plan
     return plan_for(attempt, request, counted if bound is None else min(counted, bound))
+
+
+async def plan_within(attempt: Attempt, request: Request, worst: WorstCase, usd: Decimal) -> WorstCase | None:
+    """A call that is smaller than `worst` and fits what is left of a spend cap, if there is one."""
+    terms = attempt.runtime.terms
+    smaller = terms.shrink(worst, usd, wrap_up=request.wrap_up)
+    if usd > 0 and not terms.is_roomy(smaller) and isinstance(plan := await plan_by_count(attempt, request), WorstCase):
+        smaller = terms.shrink(plan, usd, wrap_up=request.wrap_up)
+    return smaller if smaller and (smaller.usd or 0) < (worst.usd or 0) else None
 
 
 def plan_for(attempt: Attempt, request: Request, input_tokens: int) -> WorstCase | Stop:

@@ -34,6 +34,8 @@ def triage(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall]) -> list[int]
         first = twins.setdefault(key, position) if key else position
         if position in results or position in waiting:
             continue
+        if tool and not tool.idempotent and position in turn.started and position not in turn.unsafe:
+            turn.unsafe.append(position)  # It was idempotent when it started, and a deploy says that it no longer is.
         if position in turn.unsafe:
             if tool and tool.on_unknown == "park":
                 questions[position] = "unknown_outcome"

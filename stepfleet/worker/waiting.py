@@ -52,7 +52,9 @@ def after_hold(attempt: Attempt, hold: Hold) -> Outcome:
 def out_of_time(attempt: Attempt) -> Outcome | Stop:
     attempt.now()
     if attempt.head.failing_since is not None:
-        return attempt.end(StopReason.MODEL_ERROR, "the provider kept failing until the run's time ran out")
+        waits = (entry.cause for entry in reversed(attempt.thread.trace) if isinstance(entry, Wait))
+        cause = next((cause for cause in waits if cause != "polling"), "its breaker was open")
+        return attempt.end(StopReason.MODEL_ERROR, f"the provider kept failing until the run's time ran out: {cause}")
     return budget.out_of_time(attempt.budgets, attempt.thread.spent)
 
 

@@ -11,6 +11,7 @@ from stepfleet.core.head import Breaker, WorstCase
 from stepfleet.core.messages import blocks_of, is_assistant, user_message
 from stepfleet.core.model import ModelError, Request
 from stepfleet.core.outcome import Outcome
+from stepfleet.core.partial import partial_answer
 from stepfleet.core.prompt import Prompt
 from stepfleet.core.text import cut
 from stepfleet.guards.breaker import Stop
@@ -52,9 +53,9 @@ async def wrap_up(attempt: Attempt, breaker: Breaker) -> Outcome | None:
         reply, entry = sent
         entry.wrap_up = True
         entry.ok = reply.ending in ("answer", "cut_off") and not reply.calls and bool(reply.text.strip())
-        if entry.ok:
-            head.answer, head.wrapped_up_at = reply.text, len(thread.raw_messages)
-        else:
+        head.answer = reply.text if entry.ok else partial_answer(thread, breaker.detail)
+        head.wrapped_up_at = len(thread.raw_messages)  # Even if it was no good: the same question is not bought twice.
+        if not entry.ok:
             entry.detail = "the model asked for tools" if reply.calls else reply.detail or "the model gave no answer"
     return None
 

@@ -234,3 +234,40 @@ async def test_lost_replies_alone_cannot_pass_the_ceiling(play):
 
     run = await play(scripted(script, budgets=only(max_tokens=250)))
     assert (run.stop_reason, run.usage.steps, run.usage.estimated_tokens) == ("token_budget", 0, 240)
+
+
+class CountIsDown(ScriptedModel):
+    async def count_input(self, request):
+        raise ModelError("500 from the count", kind="passing")
+
+    def bound_input(self, request):
+        return 200
+
+
+async def test_a_count_that_is_down_neither_holds_a_call_that_fits_nor_opens_the_breaker(play, client):
+    model = CountIsDown(saying(), output_tokens=2000)
+    for _ in range(6):
+        run = await play(Agent("agent", model, tools=[look], budgets=only(max_tokens=1200)))
+        assert (run.stop_reason, entries(run.thread, "wait")) == ("finished", [])
+    assert not [each for each in (await client.snapshot()).models.values() if each.state != "closed"]
+
+
+async def test_a_run_that_needs_a_count_that_is_down_says_so(play):
+    run = await play(Agent("agent", CountIsDown(saying()), budgets=only(max_tokens=300, max_seconds=1)))
+    assert run.stop_reason == "model_error"
+    assert "counting tokens failed: 500 from the count" in run.detail
+
+
+async def test_a_wrap_up_that_was_no_good_is_not_bought_again_on_resume(client, serve, settled):
+    async with serve(scripted(lambda turn: ToolCall("look", {"page": turn.step}), budgets=only(max_steps=2))):
+        first = await settled(await client.submit("agent", "Go."))
+        await client.resume(first.id)
+        again = await settled(first.id)
+    assert (again.stop_reason, again.usage.tokens, again.answer) == ("step_budget", 240, first.answer)
+
+
+async def test_an_allowlist_that_names_no_such_tool_ends_the_run_before_any_call(play):
+    run = await play(scripted(wander), tools=["lok"])
+    assert (run.stop_reason, run.usage.tokens) == ("model_error", 0)
+    assert "'lok'" in run.detail
+    assert run.detail.endswith("look")

@@ -216,3 +216,31 @@ async def test_a_bad_cap_is_refused(client, arguments):
     with pytest.raises(StepfleetError):
         await client.set_cap(*arguments)
     assert await client.caps() == []
+
+
+async def test_a_cap_smaller_than_one_calls_worst_case_is_still_used_nearly_whole(client, serve, stand_in):
+    await client.set_cap("acme", "0.02")
+    async with serve(Agent("a", stand_in.model())):
+        runs = await run_all(client, "a", 300, "acme")
+    assert {run.stop_reason for run in runs} == {"finished", "spend_cap"}
+    assert Decimal("0.018") <= stand_in.bill.usd <= Decimal("0.02")
+
+
+async def test_runs_that_wait_for_their_cap_do_not_go_before_another_tenants(client, serve):
+    agent, gate, begun = gated()
+    await client.set_cap("acme", CALL)
+    async with serve(agent, concurrency=2):
+        await client.submit_many(Submission("gated", "capped", tenant="acme") for _ in range(20))
+
+        async def all_have_been_held():
+            return len([run async for run in client.runs() if "spend cap" in run.detail]) == 19
+
+        await eventually(all_have_been_held)
+        await client.pause()
+
+        async def all_are_back_in_the_backlog():
+            return (await client.snapshot()).agents["gated"].queued == 19
+
+        await eventually(all_are_back_in_the_backlog)
+        assert begun == ["capped"]
+        gate.set()

@@ -1,6 +1,7 @@
 """Old and new workers on one fleet. The stand-in refuses a history whose prompt or tools have changed."""
 
 import pytest
+from msgspec.structs import replace
 
 from stepfleet import tool
 from stepfleet.core.head import FORMAT_VERSION
@@ -73,3 +74,12 @@ async def test_a_run_in_a_newer_format_is_left_as_it_is(client, serve, redis_ser
             assert (connection.hgetall(key), connection.lrange(log, 0, -1)) == stored and noted("model", "newer") == []
             connection.hset(key, "version", FORMAT_VERSION)  # As it looks to a worker that knows the format.
             await finished(client, "newer")
+
+
+async def test_a_call_does_not_start_again_once_its_tool_is_no_longer_idempotent(client, serve):
+    await client.submit("rig", plan("r", [call("safe", "charge", "never")]), run_id="r")
+    async with serve(rig.agent, grace=0):
+        await seen("start", "charge")
+    async with serve(rig.make_agent(tools=[replace(rig.safe, idempotent=False)])):
+        await finished(client, "r")
+    assert "outcome_unknown" in results(await client.thread("r"))[0]
