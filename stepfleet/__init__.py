@@ -101,6 +101,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("stepfleet")
         if name not in _LAZY:
             raise AttributeError(f"module 'stepfleet' has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f"stepfleet.{_LAZY[name]}"), name)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import stepfleet
+
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "examples").glob("*.md")])
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -54,3 +56,9 @@ def test_every_relative_link_leads_somewhere():
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_reference_names_every_export_and_every_client_method():
+    named = set(re.findall(r"`@?(\w+)", (ROOT / "docs" / "reference.md").read_text()))
+    methods = {name for name in vars(stepfleet.Client) if not name.startswith("_")} - {"close"}
+    assert {*stepfleet.__all__, *methods, *stepfleet.Agent.__struct_fields__} - named == set()

@@ -20,6 +20,8 @@ from stepfleet.core.usage import Usage
 
 Cell = str | tuple[str, str]
 """Text, or text and its style."""
+_TAKE_A_RUN = ("show", "approve", "deny", "resume", "cancel")
+_NARROWEST_LAST_COLUMN = 12
 
 
 class _Console(Console):
@@ -77,8 +79,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> list[Text]:
 
 
 def write_table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    out = console()
-    for line in table(header, rows):
+    """On a terminal too narrow for the last column, each row's last cell goes on a line of its own."""
+    out, rows = console(), list(rows)
+    lines = table(header, rows)
+    rest = table(header[:-1], [row[:-1] for row in rows]) if out.is_terminal else []
+    room = out.width - 2 - max((line.cell_len for line in rest), default=0)
+    if rest and room < _NARROWEST_LAST_COLUMN and max(line.cell_len for line in lines) > out.width:
+        for line, last in zip(rest, ["", *(row[-1] for row in rows)], strict=True):
+            out.print(line)
+            if text := one_line(_pair(last)[0], max(2, out.width - 2)):
+                write((f"  {text}", "dim"))
+        return
+    for line in lines:
         if out.is_terminal:
             line.truncate(out.width, overflow="ellipsis")
         out.print(line)
@@ -87,11 +99,15 @@ def write_table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
 def command(*words: str) -> str:
     """A command line to copy, aimed at the same fleet as this one. A URL that may hold a password is left out."""
     given = click.get_current_context().params
+    ids: tuple[str, ...] = ()
+    if words[1:] and words[1].startswith("-") and words[0] in _TAKE_A_RUN:  # Or the id would be read as an option.
+        end = next((at for at in range(2, len(words)) if words[at].startswith("--")), len(words))
+        words, ids = (words[0], *words[end:]), ("--", *words[1:end])
     if url := given.get("redis"):
         words += ("--redis", "URL" if re.search("[@%]|password", url, re.IGNORECASE) else url)
     if namespace := given.get("namespace"):
         words += ("--namespace", namespace)
-    return shlex.join(("stepfleet", *words))
+    return shlex.join(("stepfleet", *words, *ids))
 
 
 def status(run: Run) -> tuple[str, str]:

@@ -38,16 +38,17 @@ async def report(client: Client, file: IO[bytes] | None, as_json: bool, **filter
         runs = [_figures_of(run) async for run in client.runs(**filters)]
     metrics = run_metrics(runs)
     reasons = dict(Counter(str(run.stop_reason) for run in runs).most_common())
+    suggestions = advice(metrics, spend_cap_stops=reasons.get(StopReason.SPEND_CAP, 0))
     if as_json:
         leading = dict.fromkeys(("loop_rate", "budget_stop_rate", "recovery_rate"))
-        write_json(leading | dict(metrics) | {"stop_reasons": reasons, "advice": advice(metrics)})
+        write_json(leading | dict(metrics) | {"stop_reasons": reasons, "advice": suggestions})
     elif runs:
-        _print(metrics, reasons)
+        _print(metrics, reasons, suggestions)
     else:
         say("no runs match" if file else await nothing_matches(client, filters["agent"]))
 
 
-def _print(metrics: RunMetrics, reasons: dict[str, int]) -> None:
+def _print(metrics: RunMetrics, reasons: dict[str, int], suggestions: list[str]) -> None:
     for name, share, meaning in (
         ("Loop rate", metrics.loop_rate, "stopped for a loop, or by a budget while looping"),
         ("Budget-stop rate", metrics.budget_stop_rate, "stopped by a budget while not looping"),
@@ -65,7 +66,7 @@ def _print(metrics: RunMetrics, reasons: dict[str, int]) -> None:
         ("Mean cost", "no price" if metrics.mean_usd is None else show_usd(metrics.mean_usd)),
     ):
         write(f"{name:<18}{figure}")
-    for line in advice(metrics) or ["Nothing stands out."]:
+    for line in suggestions or ["Nothing stands out."]:
         write()
         console().print(styled(line), soft_wrap=not console().is_terminal)
 

@@ -14,6 +14,7 @@ from stepfleet.cli.output import Cell, command, console, run_fields, span, spent
 from stepfleet.cli.results import next_moves
 from stepfleet.core.events import Event
 from stepfleet.core.money import show_usd
+from stepfleet.core.partial import WARNING_MARK
 from stepfleet.core.run import Run
 from stepfleet.core.text import one_line
 from stepfleet.queue.client import Client
@@ -108,10 +109,11 @@ class _Story:
                 return ("takeover", "yellow"), data["detail"]
             case "discard" | "step" if not data["ok"]:
                 cost = f"; estimated {_cost(data)}" if data["ending"] == "lost" else ""
-                if event.type == "step":
+                if was_answered := data["ending"] not in ("lost", "error", "not_sent"):
                     cost = f"; {_cost(data)}"
                 label = "wrap-up" if data["wrap_up"] else "attempt"
-                return (label, "red"), f"{data['ending']}: {self._short(data['detail'])}", (cost, "dim")
+                ending = "" if was_answered and data["wrap_up"] else f"{data['ending']}: "
+                return (label, "red"), ending + self._short(data["detail"]), (cost, "dim")
             case "step":
                 label = "wrap-up" if data["wrap_up"] else f"step {event.step}"
                 ending = "" if data["ending"] in ("tools", "answer") else f", {data['ending']}"
@@ -122,7 +124,8 @@ class _Story:
             case "result":
                 took = "stored result" if data["reused"] else span(data["seconds"])
                 label = ("  error", "red") if data["error"] else ("  result", "green")
-                return label, (f"{one_line(data['tool'])} ({took}) ", "dim"), self._short(data["content"])
+                content = data["content"] if self._full else data["content"].partition(WARNING_MARK)[0]
+                return label, (f"{one_line(data['tool'])} ({took}) ", "dim"), self._short(content)
             case "warning":
                 return ("  warning", "yellow"), self._short(data["detail"])
             case "wait":

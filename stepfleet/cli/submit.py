@@ -75,6 +75,8 @@ async def submit(
     """
     if task and path is None and _names_a_file(task):
         task, path = None, task
+    elif task and os.path.splitext(task)[1] and os.path.isfile(task):
+        raise click.UsageError(f"{task!r} is a file, not a task; if it is JSON Lines, give it with --file")
     if (task is None) == (path is None):
         raise click.UsageError("give either a TASK, in quotes, or --file")
     if (path and run_id is not None) or (task and batch is not None):

@@ -45,9 +45,16 @@ class Agent(Struct, frozen=True, eq=False):
 
     def __post_init__(self) -> None:
         check_name(self.name, "an agent's name")
+        model: object = self.model
+        if not isinstance(model, str) and (isinstance(model, type) or not hasattr(model, "complete")):
+            fix = "such as ScriptedModel(script)" if callable(model) else 'such as "claude-sonnet-5-5"'
+            raise ConfigError(f"agent {self.name}: model must be a name or a Model, {fix}; got {model!r:.80}")
+        if self.lifespan is not None and not callable(self.lifespan):
+            raise ConfigError(f"agent {self.name}: lifespan must be a function that returns an async context manager")
         for name, kinds in _TYPES.items():
             if not isinstance(value := getattr(self, name), kinds):
-                raise ConfigError(f"agent {self.name}: write {name}={kinds[0].__name__}(...); got {value!r:.80}")
+                example = _EXAMPLES.get(kinds[0], f"{kinds[0].__name__}(...)")
+                raise ConfigError(f"agent {self.name}: write {name}={example}; got {value!r:.80}")
         for each in self.tools:
             if not isinstance(each, Tool) and not hasattr(each, "open"):
                 name = getattr(each, "__name__", repr(each))
@@ -64,12 +71,20 @@ class Agent(Struct, frozen=True, eq=False):
 
 
 _TYPES: dict[str, tuple[type, ...]] = {
+    "system": (str,),
+    "tools": (list, tuple),
+    "max_tool_errors": (int, NoneType),
+    "max_repeated_errors": (int, NoneType),
+    "max_repairs": (int,),
+    "max_result_bytes": (int,),
+    "max_step_result_bytes": (int,),
     "budgets": (Budgets,),
     "loops": (LoopDetector, NoneType),
     "approvals": (Approvals,),
     "breaker": (AgentBreaker, NoneType),
     "price": (Price, NoneType),
 }
+_EXAMPLES: dict[type, str] = {str: '"..."', list: "[...]", int: "N, a whole number"}
 _LEAST = {
     "max_tool_errors": 1,
     "max_repeated_errors": 2,

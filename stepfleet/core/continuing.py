@@ -1,5 +1,7 @@
 """Going on from a run that has stopped."""
 
+from types import NoneType
+
 from stepfleet.core.budgets import Budgets
 from stepfleet.core.clock import stamp
 from stepfleet.core.errors import InvalidInput, WrongState
@@ -7,6 +9,7 @@ from stepfleet.core.head import Spent
 from stepfleet.core.limits import MAX_THREAD_BYTES
 from stepfleet.core.loops import LoopState
 from stepfleet.core.messages import Content, user_message
+from stepfleet.core.names import expect
 from stepfleet.core.outcome import CONTINUE, Outcome
 from stepfleet.core.stop_reason import StopReason
 from stepfleet.core.submission import check_task
@@ -44,6 +47,7 @@ def follow_up(thread: Thread, task: Content, budgets: Budgets | None, now: float
 
 def _reopen(thread: Thread, budgets: Budgets | None) -> None:
     head = thread.head
+    expect(budgets, (Budgets, NoneType), "budgets", "a Budgets")
     if head.stop_reason is None:
         raise WrongState(f"run {head.run_id} has not stopped; wait for it or cancel it, and then try again")
     if thread.pending:

@@ -5,6 +5,7 @@ from stepfleet.core.ending import park_for_approval
 from stepfleet.core.errors import InvalidInput, WrongState
 from stepfleet.core.head import Pending, Turn
 from stepfleet.core.limits import MAX_NOTE_CHARS
+from stepfleet.core.names import expect
 from stepfleet.core.outcome import CONTINUE, Outcome
 from stepfleet.core.text import storable
 from stepfleet.core.thread import Thread
@@ -17,6 +18,8 @@ _NOT_AGAIN = "Do not ask for it again. Go on without it, and tell the user that 
 
 def decide(thread: Thread, pending_id: str, approved: bool, by: str, reason: str, now: float) -> Outcome | None:
     """Returns `None` when this same decision was already made. The run goes on once all its calls are decided."""
+    for value, name in ((pending_id, "the id of the call, such as run.pending[0].id,"), (by, "by"), (reason, "reason")):
+        expect(value, str, name, "text")
     if len(by) + len(reason) > MAX_NOTE_CHARS:
         raise InvalidInput(f"who decided and why may take {MAX_NOTE_CHARS:,} characters together; shorten them")
     expired = WrongState(f"approval {pending_id} has expired, and the call will not run; submit or resume the run")

@@ -25,6 +25,7 @@ def end(thread: Thread, reason: StopReason, detail: str, now: float, *, answer: 
     head.loops = LoopState(looping=head.loops.looping)
     spent = thread.spent
     entry = End(head.ended_at, head.usage.steps, reason, detail, spent.steps, spent.tool_errors, head.loops.looping)
+    entry.next_run_id = head.next_run_id
     if answer:
         entry.message = len(thread.raw_messages) - 1
     else:

@@ -62,6 +62,7 @@ def _events(entry: trace.Entry, messages: list[bytes]) -> Iterator[tuple[str, di
             yield "approval", data | {"call_id": call.id, "arguments": call.arguments}
         case trace.End():
             answer = entry.answer if entry.message is None else text_of(messages[entry.message])
-            yield "end", {"stop_reason": entry.reason.value, "detail": entry.detail, "answer": answer}
+            data = {"stop_reason": entry.reason.value, "detail": entry.detail, "answer": answer}
+            yield "end", data | ({"next_run_id": entry.next_run_id} if entry.next_run_id else {})
         case _:
             yield entry.kind, data

@@ -9,7 +9,7 @@ ZERO = Decimal(0)
 NANOS_PER_USD = 1_000_000_000
 
 
-def dollars(value: Decimal | float | str, name: str) -> Decimal:
+def dollars(value: Decimal | float | str, name: str, error: type[Exception] = ConfigError) -> Decimal:
     """`value` as an exact amount. A float is read as it was typed, so 0.1 is one tenth."""
     try:
         amount = Decimal(str(value))
@@ -17,7 +17,7 @@ def dollars(value: Decimal | float | str, name: str) -> Decimal:
             return amount
     except InvalidOperation:
         pass
-    raise ConfigError(f"{name} must be an amount of dollars, zero or more, such as 0.50; got {value!r}")
+    raise error(f"{name} must be an amount of dollars, zero or more, such as 0.50; got {value!r}")
 
 
 def to_nanos(usd: Decimal) -> int:

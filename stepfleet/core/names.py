@@ -1,4 +1,4 @@
-"""Which names and ids are accepted."""
+"""Which names, ids and types are accepted."""
 
 import re
 
@@ -18,3 +18,8 @@ def check_id(value: object, what: str) -> None:
     """Run ids and tenants come last in a key, after its hash tag, so braces, colons and any script are safe."""
     if not isinstance(value, str) or not 0 < len(value) <= MAX_ID_CHARS or not value.isprintable():
         raise InvalidInput(f"{what} must be text of 1 to {MAX_ID_CHARS} printable characters; got {value!r:.80}")
+
+
+def expect(value: object, kind: type | tuple[type, ...], what: str, expected: str) -> None:
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise InvalidInput(f"{what} must be {expected}; got {type(value).__name__}")

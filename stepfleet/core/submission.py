@@ -11,7 +11,7 @@ from stepfleet.core.clock import stamp
 from stepfleet.core.errors import InvalidInput
 from stepfleet.core.head import FORMAT_VERSION, Head
 from stepfleet.core.messages import Content, user_message
-from stepfleet.core.names import check_id, check_name
+from stepfleet.core.names import check_id, check_name, expect
 from stepfleet.core.text import one_line
 from stepfleet.core.thread import Thread
 from stepfleet.core.trace import Task
@@ -43,19 +43,19 @@ class Submission(Struct, forbid_unknown_fields=True, omit_defaults=True):
         if self.traceparent is not None:
             check_id(self.traceparent, "traceparent")
         if self.budgets is not None:
-            _expect(self.budgets, Budgets, "budgets", "a Budgets")
+            expect(self.budgets, Budgets, "budgets", "a Budgets")
         if self.tools is not None:
-            _expect(self.tools, list, "tools", "a list of tool names")
+            expect(self.tools, list, "tools", "a list of tool names")
             _check_json(self.tools, "tools", limits.MAX_METADATA_BYTES)
             for name in self.tools:
                 check_id(name, "a name in tools")
         if self.metadata is not None:
-            _expect(self.metadata, dict, "metadata", "a JSON object")
+            expect(self.metadata, dict, "metadata", "a JSON object")
             _check_json(self.metadata, "metadata", limits.MAX_METADATA_BYTES)
-        _expect(self.delay, (int, float), "delay", "a number of seconds")
+        expect(self.delay, (int, float), "delay", "a number of seconds")
         if not 0 <= self.delay <= limits.MAX_DELAY_SECONDS:
             raise InvalidInput(f"delay must be 0 to {limits.MAX_DELAY_SECONDS:,} seconds; got {self.delay!r}")
-        _expect(self.priority, int, "priority", "a whole number")
+        expect(self.priority, int, "priority", "a whole number")
         if abs(self.priority) > limits.MAX_PRIORITY:
             raise InvalidInput(f"priority must be -{limits.MAX_PRIORITY} to {limits.MAX_PRIORITY}; got {self.priority}")
 
@@ -80,13 +80,13 @@ class Submission(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 def check_task(task: Content) -> None:
-    _expect(task, (str, list), "the task", "text or a list of content blocks")
+    expect(task, (str, list), "the task", "text or a list of content blocks")
     if not task or (isinstance(task, str) and task.isspace()):
         raise InvalidInput("the task is empty; give the agent something to do")
     _check_json(task, "the task", limits.MAX_TASK_BYTES)
     if not isinstance(task, str):
         for number, block in enumerate(task, 1):
-            _expect(block, dict, f"block {number} of the task", "an object with a 'type'")
+            expect(block, dict, f"block {number} of the task", "an object with a 'type'")
             kind = block.get("type")
             if not isinstance(kind, str) or kind in ("tool_use", "tool_result"):
                 raise InvalidInput(f"block {number} of the task needs a 'type' such as text, image or document")
@@ -107,11 +107,6 @@ def too_deep(value: object) -> bool:
         if not (level := list(below.values())):
             return False
     return True
-
-
-def _expect(value: object, kind: type | tuple[type, ...], what: str, expected: str) -> None:
-    if not isinstance(value, kind) or isinstance(value, bool):
-        raise InvalidInput(f"{what} must be {expected}; got {type(value).__name__}")
 
 
 def _check_json(value: object, what: str, max_bytes: int) -> None:

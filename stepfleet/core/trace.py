@@ -139,6 +139,7 @@ class End(_Entry, tag="end"):
     """The message whose text is the answer, if there is one."""
     answer: str = ""
     """The answer, if no message holds it."""
+    next_run_id: str | None = None
 
 
 Entry = (

@@ -81,7 +81,7 @@ def run_metrics(threads: Iterable[Thread | Run | Head]) -> RunMetrics:
     )
 
 
-def advice(metrics: RunMetrics) -> list[str]:
+def advice(metrics: RunMetrics, *, spend_cap_stops: int = 0) -> list[str]:
     """What to look at, in the order to fix it: loops, budget stops, recovery. Empty when none stands out."""
     lines: list[str] = []
     if metrics.loop_rate:
@@ -90,10 +90,10 @@ def advice(metrics: RunMetrics) -> list[str]:
             "every other rate: find the repeated call, and make its result tell the model what to do next."
         )
     if metrics.budget_stop_rate:
-        lines.append(
-            f"{_percent(metrics.budget_stop_rate)} of runs hit a budget without looping. "
-            "The budget is too tight for those tasks: raise it, or split them."
-        )
+        fix = "The budget is too tight for those tasks: raise it, or split them."
+        if spend_cap_stops:
+            fix = f"Spend caps stopped {spend_cap_stops:,}: see `stepfleet cap list`. For any others, raise the budget."
+        lines.append(f"{_percent(metrics.budget_stop_rate)} of runs hit a budget without looping. {fix}")
     if metrics.recovery_rate is not None and metrics.recovery_rate < _GOOD_RECOVERY:
         lines.append(
             f"{_percent(metrics.recovery_rate)} of runs with a tool error still finished. That points at the tools' "
@@ -111,4 +111,4 @@ def _nearest_rank(ordered: Sequence[int], percent: int) -> int | None:
 
 
 def _percent(share: float) -> str:
-    return "Under 0.1%" if 0 < share < 0.001 else f"{share * 100:.3g}%"
+    return "Under 0.1%" if 0 < share < 0.001 else f"{round(share * 100, 1):g}%"

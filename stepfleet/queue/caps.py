@@ -34,7 +34,7 @@ class Cap(Struct):
 
 
 async def set_cap(store: Store, tenant: str | None, usd: Decimal | float | str, per: Period) -> None:
-    field, amount = _field(tenant, per), dollars(usd, "a cap")
+    field, amount = _field(tenant, per), dollars(usd, "a cap", InvalidInput)
     if amount > MAX_CAP_USD:
         raise InvalidInput(f"a cap may be ${MAX_CAP_USD:,} at most")
     # The flag before the cap, so that the cap never exists unheeded; and after, in case a removal cleared it between.

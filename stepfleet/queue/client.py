@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from decimal import Decimal
 from itertools import islice
+from types import NoneType
 from typing import Any, Self
 
 from stepfleet.core import continuing
@@ -15,7 +16,7 @@ from stepfleet.core.errors import InvalidInput
 from stepfleet.core.events import Event
 from stepfleet.core.limits import MAX_BACKLOG
 from stepfleet.core.messages import Content
-from stepfleet.core.names import check_id
+from stepfleet.core.names import check_id, expect
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.run import Run, State
 from stepfleet.core.snapshot import FleetSnapshot, WorkerInfo
@@ -110,6 +111,7 @@ class Client:
 
     async def wait(self, run_id: str, timeout: float | None = None, *, follow_chain: bool = True) -> Run:
         """Returns when the run ends or needs a person. A `TimeoutError` says what it waits for."""
+        expect(timeout, (int, float, NoneType), "timeout", "a number of seconds")
         store = await self._open()
         try:
             async with asyncio.timeout(timeout):
@@ -248,6 +250,7 @@ class Client:
         return self._store
 
     async def _submit(self, store: Store, submission: Submission) -> str:
+        expect(submission, Submission, "each item", "a Submission(agent, task)")
         thread = submission.new_thread(store.now())
         with sending(thread.head):
             await submitting.submit(store, thread, delay=submission.delay, max_backlog=self._max_backlog)

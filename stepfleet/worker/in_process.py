@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from stepfleet.core.errors import ConfigError, InvalidInput
 from stepfleet.core.head import WorstCase
 from stepfleet.core.messages import Content, blocks_of, user_message
 from stepfleet.core.model import ModelError
+from stepfleet.core.names import expect
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.policies import Chain
 from stepfleet.core.run import Run
@@ -75,6 +77,9 @@ async def run(
     is a follow-up with a fresh budget. With no task, or the same unfinished one, the run goes on from where it stopped.
     `agents` are those that a `Chain` may pass the task to; the result is then the chain's last run.
     """
+    expect(agent, Agent, "the agent", "an Agent; to use its name, submit it with a Client")
+    expect(thread, (Thread, NoneType), "thread", "a Thread, such as run.thread or Thread.from_json(text)")
+    expect(budgets, (Budgets, NoneType), "budgets", "a Budgets")
     known = {each.name: each for each in (*agents, agent)}
     for each in known.values():
         if isinstance(each.on_trip, Chain) and (name := each.on_trip.agent) and name not in known:
@@ -86,8 +91,8 @@ async def run(
     elif task is None:
         raise InvalidInput("give a task, or a thread to go on from")
     else:
-        allowed = None if tools is None else list(tools)
-        content = task if isinstance(task, str) else list(task)
+        allowed: Any = list(tools) if isinstance(tools, tuple) else tools
+        content: Any = list(task) if isinstance(task, tuple) else task
         new = Submission(agent.name, content, run_id, budgets, tenant, allowed, metadata).new_thread(time.time())
         thread.head, thread.trace = new.head, new.trace
         thread.append(new.raw_messages[0])

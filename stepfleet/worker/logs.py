@@ -65,6 +65,17 @@ class Formatter(logging.Formatter):
         return printable(text.replace("\n", "\\n") + (f"\n{traceback}" if traceback else ""))
 
 
+class _LastResort(logging.Handler):
+    """For a program that sets up no logging. Python's own last resort would print an event without its fields."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if log.handlers == [self] and not logging.root.handlers:
+            print(Formatter("text").format(record), file=sys.stderr)
+
+
+log.addHandler(_LastResort(logging.WARNING))
+
+
 def _message(record: logging.LogRecord) -> str:
     try:
         return record.getMessage()

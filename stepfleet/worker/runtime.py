@@ -63,8 +63,8 @@ class Runtime:
 
 def no_price(agent: str, model: str) -> str:
     return (
-        f"agent {agent} has a dollar budget, but model {model} has no known price; give the Agent "
-        "price=Price(input=..., output=...) in dollars a million tokens, or budgets=Budgets(max_usd=None)"
+        f"agent {agent} has a dollar budget, but model {model} has no known price; check its name, or give the "
+        "Agent price=Price(input=..., output=...) in dollars a million tokens, or budgets=Budgets(max_usd=None)"
     )
 
 

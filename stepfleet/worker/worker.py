@@ -127,9 +127,9 @@ class Worker:
                 for agent in self.agents
             }
             self._assemble(store, runtimes)
-            await self._check_ins.once()
             if self.metrics_port is not None:
                 self.metrics_port = (await stack.enter_async_context(self._metrics_server(store))).port
+            await self._check_ins.once()  # Last, so that a worker that fails to start is never listed as alive.
             for lane in self._chores:
                 stack.enter_context(store.notifier.listen(lane.channel, partial(self._fetcher.hear, lane)))
             # From here on, an outage of Redis is waited out, however long.
