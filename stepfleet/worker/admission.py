@@ -7,7 +7,7 @@ import logging
 import secrets
 from collections.abc import Collection
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from stepfleet.core.head import Head, WorstCase
 from stepfleet.core.model import ModelError
@@ -29,7 +29,7 @@ HOLD_SECONDS = 900.0
 class Ticket(Struct):
     """What one admitted call has taken."""
 
-    call: str
+    call: str = field(default_factory=lambda: secrets.token_hex(8))
     tokens: int = 0
     reserved: bool = False
     is_probe: bool = False
@@ -54,8 +54,8 @@ class Admission:
     def is_involved(self, model: str) -> bool:
         return model in self.breakers or model in self.limited_models
 
-    async def admit(self, head: Head, worst: WorstCase, capped: bool) -> Ticket | Hold | Stop:
-        store, model, ticket = self._store, head.model, Ticket(secrets.token_hex(8))
+    async def admit(self, head: Head, worst: WorstCase, ticket: Ticket, capped: bool) -> Hold | Stop | None:
+        store, model = self._store, head.model
         if hold := await self._pass_breaker(model, ticket):
             return hold
         if model in self.limited_models:
@@ -73,7 +73,7 @@ class Admission:
                 if isinstance(verdict, caps.Cap):
                     return Stop(StopReason.SPEND_CAP, _explain_cap(verdict, worst, model), verdict.usd - verdict.spent)
                 return Hold(0, "other calls have reserved what is left of a spend cap")
-        return ticket
+        return None
 
     async def settle(
         self, head: Head, ticket: Ticket | None, charged: ModelTurn | None, error: ModelError | None
@@ -87,7 +87,7 @@ class Admission:
         if ticket and ticket.tokens:
             unused = ticket.tokens - (charged.tokens if charged else 0)
             await rate_limits.give_back(store, model, ticket.call, 0 if charged else 1, unused)
-        call = ticket.call if ticket else secrets.token_hex(8)
+        call = (ticket or Ticket()).call
         if error and error.kind in ("passing", "account"):
             cause = "account" if error.kind == "account" else "rate_limit" if error.retry_after else "outage"
             self._learn(
@@ -98,8 +98,9 @@ class Admission:
         elif ticket and ticket.is_probe:
             self._learn(model, await tell_breaker(store, model, "unused", call))
 
-    async def settle_predecessor(self, head: Head) -> None:
-        await caps.settle(self._store, caps.holder(head), "", None)
+    async def write_off(self, head: Head, ticket: Ticket | None = None) -> None:
+        """Count a reservation as spent: this ticket's, or else whichever an earlier attempt left."""
+        await caps.settle(self._store, caps.holder(head), ticket.call if ticket else "", None)
 
     def learn_all(self, breakers: dict[str, BreakerRecord]) -> None:
         for model in {*self.breakers, *breakers}:

@@ -63,17 +63,21 @@ class FleetJournal(Interruptible):
         admission, head = self._fleet.admission, self.thread.head
         if not self._lease.capped and not admission.is_involved(head.model):
             return None
-        verdict = await admission.admit(head, worst, self._lease.capped)
-        if not isinstance(verdict, Ticket):
-            return verdict
-        self._ticket = verdict
-        return None
+        self._ticket = Ticket()
+        if refusal := await admission.admit(head, worst, self._ticket, self._lease.capped):
+            self._ticket = None
+        return refusal
 
     async def settle(self, charged: ModelTurn | None, error: ModelError | None) -> None:
         admission, head = self._fleet.admission, self.thread.head
         ticket, self._ticket = self._ticket, None
         if ticket or error or head.model in admission.breakers:
             await admission.settle(head, ticket, charged, error)
+
+    async def abandon(self) -> None:
+        """After the lease is lost. A successor cannot settle what this worker reserved after it had taken over."""
+        if self._ticket and self._lease.capped:
+            await self._fleet.admission.write_off(self.thread.head, self._ticket)
 
     async def start(self, successor: Thread) -> None:
         await submit(self._fleet.store, successor, max_backlog=None)

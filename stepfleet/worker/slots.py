@@ -118,10 +118,12 @@ class Slots:
         except LeaseLost:
             self._metrics.refused_write(agent)
             log.warning("step.write_refused")
+            await self._abandon(slot)
         except (Exception, asyncio.CancelledError) as error:
             if slot.is_lost:
                 self._metrics.lease_lost(agent)
                 log.warning("step.lease_lost")
+                await self._abandon(slot)
             elif slot.task.cancelling():
                 raise
             else:  # A CancelledError here is a model's own, and a failure like any other.
@@ -176,7 +178,7 @@ class Slots:
             log.error("run.set_aside", extra={"detail": lease.interrupted})
             return await lease.set_aside(f"its step failed on every try; the last time, {lease.interrupted}")
         if lease.interrupted and lease.capped:
-            await self._fleet.admission.settle_predecessor(lease.thread.head)
+            await self._fleet.admission.write_off(lease.thread.head)
         with closing(FleetJournal(self._fleet, lease)) as journal:
             slot.journal = journal
             return await self._take_steps(slot, runtime, journal)
@@ -196,6 +198,12 @@ class Slots:
             if self._is_closed:  # The lease carried over, but the next step belongs on another worker.
                 slot.journal = None
                 return await self._hand_back(slot)
+
+    async def _abandon(self, slot: Slot) -> None:
+        slot.is_lost = True  # So that the heartbeat does not cut this short.
+        if slot.journal:
+            with suppress(StepfleetError):  # Then the reservation expires instead.
+                await slot.journal.abandon()
 
     async def _give_up(self, lease: Lease, error: BaseException) -> None:
         if isinstance(error, UnreadableCheckpoint):

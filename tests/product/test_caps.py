@@ -244,3 +244,18 @@ async def test_runs_that_wait_for_their_cap_do_not_go_before_another_tenants(cli
         await eventually(all_are_back_in_the_backlog)
         assert begun == ["capped"]
         gate.set()
+
+
+async def test_a_worker_that_loses_its_lease_leaves_no_money_reserved(client, serve, raw):
+    agent, _, _ = gated()
+    await client.set_cap("acme", 1)
+    async with serve(agent, lease=1):
+        await client.submit("gated", "Go.", run_id="r", tenant="acme")
+        await eventually(lambda: one_call_is_reserved(client))
+        # As when a successor has finished the run: there is nobody left to take over.
+        raw.delete("{stepfleet:0}:run:r", "{stepfleet:0}:agent:gated:stream")
+
+        async def it_is_written_off():
+            return await money(client) == (CALL, 0)
+
+        await eventually(it_is_written_off)
