@@ -37,9 +37,11 @@ def follow_up(thread: Thread, task: Content, budgets: Budgets | None, now: float
     if thread.message_bytes + len(message) > MAX_THREAD_BYTES:
         raise InvalidInput(f"the thread would pass the limit of {MAX_THREAD_BYTES:,} bytes; start a new run")
     head, usage = thread.head, thread.head.usage
-    _reopen(thread, budgets)
+    if head.next_run_id:
+        raise WrongState(f"run {head.run_id} passed its task on to run {head.next_run_id}; follow up on that one")
+    _reopen(thread, head.link.uncut if budgets is None and head.link else budgets)
     head.before_task = Spent(usage.steps, usage.tokens, usage.usd, usage.seconds, usage.tool_errors)
-    head.errors_forgiven, head.answer, head.next_run_id, head.link = 0, "", None, None
+    head.errors_forgiven, head.answer, head.link = 0, "", None
     head.task_at, head.priority = thread.append(message), 0
     thread.trace.append(Task(stamp(now), usage.steps, head.task_at))
     return Outcome("queue")
@@ -55,6 +57,8 @@ def _reopen(thread: Thread, budgets: Budgets | None) -> None:
     if any(isinstance(entry, Compensation) for entry in thread.trace):
         raise WrongState(f"run {head.run_id} had its calls undone, so its history no longer holds; submit a new run")
     head.budgets = budgets or head.budgets
+    if budgets and head.link:
+        head.link.uncut = budgets
     head.stop_reason = head.ended_at = head.breaker = head.failing_since = head.output = None
     head.detail = head.last_error = ""
     head.error_streak = head.polls = head.repairs = head.retries = head.holds = 0

@@ -67,6 +67,7 @@ def _allow(turn: Turn, position: int) -> None:
     if position in turn.unsafe:  # A person has chosen to start it a second time.
         turn.unsafe.remove(position)
         turn.started.remove(position)
+        turn.restarted.append(position)
 
 
 def _refuse(thread: Thread, pending: Pending, why: str) -> None:

@@ -42,6 +42,8 @@ class Turn(Struct, omit_defaults=True):
     once: dict[int, str] = {}
     """The signatures of those of `started` that call a `once` tool."""
     approved: list[int] = []
+    restarted: list[int] = []
+    """Those that may have taken effect once, and that a person has allowed to start again."""
     pending: list[Pending] = []
     asked: int = 0
 
@@ -80,6 +82,8 @@ class Link(Struct):
     max_runs: int
     left: Budgets
     """What the runs before it left of the chain's ceiling."""
+    uncut: Budgets | None = None
+    """This run's budgets before they were cut to `left`. A follow-up gets them whole."""
 
 
 class Head(Struct, omit_defaults=True):

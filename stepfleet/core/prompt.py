@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from msgspec import Raw, Struct, json
 
+from stepfleet.core.terms import Terms
+
 
 class _Named(Struct):
     name: str
@@ -17,6 +19,8 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
     """Messages API tool definitions, each already JSON."""
     output_schema: str = ""
     """The JSON schema of a typed answer, as JSON text, or empty."""
+    terms: Terms | None = None
+    """Those of the first worker. A call on any others is recorded before it is sent."""
 
     @property
     def tool_names(self) -> list[str]:
@@ -24,4 +28,4 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
 
     def narrowed(self, allowed: Collection[str]) -> "Prompt":
         kept = tuple(raw for raw, name in zip(self.tools, self.tool_names, strict=True) if name in allowed)
-        return Prompt(self.system, kept, self.output_schema)
+        return Prompt(self.system, kept, self.output_schema, self.terms)

@@ -57,7 +57,8 @@ def abandon_turn(thread: Thread, why: str, now: float) -> None:
 
     def unfinished(position: int) -> ToolResult:
         # A `once` call is not made again even if it is idempotent: the new call would have a new key.
-        if position in turn.unsafe or (position in turn.once and position in turn.started):
+        is_once = position in turn.once and position in turn.started
+        if position in turn.unsafe or position in turn.restarted or is_once:
             return outcome_unknown(why)
         if position in turn.started:
             return ToolResult.failure(ErrorCode.CANCELLED, f"The call had started when {why}.", hint)

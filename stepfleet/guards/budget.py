@@ -2,14 +2,11 @@
 
 from decimal import Decimal
 
-from msgspec import Struct
-
 from stepfleet.core.budgets import Budgets
 from stepfleet.core.head import Spent, WorstCase
-from stepfleet.core.model import Model
 from stepfleet.core.money import ZERO, show_usd
-from stepfleet.core.price import Price
 from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.terms import Terms
 from stepfleet.core.usage import Usage
 from stepfleet.guards.breaker import Stop
 from stepfleet.guards.prices import worst_rates
@@ -40,63 +37,58 @@ def out_of_time(budgets: Budgets, spent: Spent | Usage) -> Stop:
     return Stop(StopReason.TIME_BUDGET, detail)
 
 
-class Terms(Struct, frozen=True):
-    """What a model can charge for one call."""
+def fit(terms: Terms, budgets: Budgets, spent: Spent | Usage, input_tokens: int, *, wrap_up: bool) -> WorstCase | Stop:
+    """The largest call with that much input that fits. Its `output_tokens` is the `max_tokens` to send."""
+    output = terms.max_tokens
+    least = min(output, LEAST_OUTPUT)
+    # A wrap-up turn reads all of this call's input again, and its output too.
+    echo = 1 if terms.bills_history and not wrap_up else 0
+    reread = 0 if wrap_up else input_tokens + echo * WRAP_UP_INPUT
+    input_rate = output_rate = reread_rate = ZERO
+    if terms.price:
+        longest = input_tokens + echo * (output + WRAP_UP_INPUT)
+        # The wrap-up turn writes nothing to the cache, and cannot count on reading from it.
+        input_rate, output_rate = worst_rates(terms.price, longest, None)
+        reread_rate = input_rate
+        if terms.cache_ttl and not wrap_up:
+            input_rate, _ = worst_rates(terms.price, longest, terms.cache_ttl)
+    # Room for the wrap-up's reply mostly goes unused, so it is held to half a call and a twentieth of the budget.
+    ample, scant = (0, 0) if wrap_up else (min(output, AMPLE_OUTPUT), least)
 
-    model: Model
-    price: Price | None
+    if budgets.max_tokens is not None:
+        fixed = input_tokens + reread + max(scant, min(ample, input_tokens // 2, budgets.max_tokens // 20))
+        output = min(output, (budgets.max_tokens - spent.tokens - fixed) // (1 + echo))
+        if output < least:
+            needed = fixed + least * (1 + echo)
+            figures = (f"{spent.tokens:,}", f"{budgets.max_tokens:,} tokens", f"{needed:,}")
+            return _no_room(StopReason.TOKEN_BUDGET, *figures, wrap_up)
+    if budgets.max_usd is not None and terms.price:
+        for_reply = min(ample * output_rate, input_tokens * reread_rate / 2, budgets.max_usd / 20)
+        fixed = input_tokens * input_rate + reread * reread_rate + max(scant * output_rate, for_reply)
+        per_token = output_rate + echo * reread_rate
+        room = budgets.max_usd - spent.usd - fixed
+        if room < least * per_token:
+            figures = (show_usd(spent.usd), show_usd(budgets.max_usd), show_usd(fixed + least * per_token))
+            return _no_room(StopReason.COST_BUDGET, *figures, wrap_up)
+        if room < output * per_token:
+            output = int(room // per_token)
+    return WorstCase(input_tokens, output, input_tokens * input_rate + output * output_rate if terms.price else None)
 
-    def fit(self, budgets: Budgets, spent: Spent | Usage, input_tokens: int, *, wrap_up: bool) -> WorstCase | Stop:
-        """The largest call with that much input that fits. Its `output_tokens` is the `max_tokens` to send."""
-        model = self.model
-        output = model.max_tokens
-        least = min(output, LEAST_OUTPUT)
-        # A wrap-up turn reads all of this call's input again, and its output too.
-        echo = 1 if model.bills_history and not wrap_up else 0
-        reread = 0 if wrap_up else input_tokens + echo * WRAP_UP_INPUT
-        input_rate = output_rate = reread_rate = ZERO
-        if self.price:
-            longest = input_tokens + echo * (output + WRAP_UP_INPUT)
-            # The wrap-up turn writes nothing to the cache, and cannot count on reading from it.
-            input_rate, output_rate = worst_rates(self.price, longest, None)
-            reread_rate = input_rate
-            if model.cache_ttl and not wrap_up:
-                input_rate, _ = worst_rates(self.price, longest, model.cache_ttl)
-        # Room for the wrap-up's reply mostly goes unused, so it is held to half a call and a twentieth of the budget.
-        ample, scant = (0, 0) if wrap_up else (min(output, AMPLE_OUTPUT), least)
 
-        if budgets.max_tokens is not None:
-            fixed = input_tokens + reread + max(scant, min(ample, input_tokens // 2, budgets.max_tokens // 20))
-            output = min(output, (budgets.max_tokens - spent.tokens - fixed) // (1 + echo))
-            if output < least:
-                needed = fixed + least * (1 + echo)
-                figures = (f"{spent.tokens:,}", f"{budgets.max_tokens:,} tokens", f"{needed:,}")
-                return _no_room(StopReason.TOKEN_BUDGET, *figures, wrap_up)
-        if budgets.max_usd is not None and self.price:
-            for_reply = min(ample * output_rate, input_tokens * reread_rate / 2, budgets.max_usd / 20)
-            fixed = input_tokens * input_rate + reread * reread_rate + max(scant * output_rate, for_reply)
-            per_token = output_rate + echo * reread_rate
-            room = budgets.max_usd - spent.usd - fixed
-            if room < least * per_token:
-                figures = (show_usd(spent.usd), show_usd(budgets.max_usd), show_usd(fixed + least * per_token))
-                return _no_room(StopReason.COST_BUDGET, *figures, wrap_up)
-            if room < output * per_token:
-                output = int(room // per_token)
-        return WorstCase(input_tokens, output, input_tokens * input_rate + output * output_rate if self.price else None)
+def shrink(terms: Terms, worst: WorstCase, usd: Decimal, *, wrap_up: bool) -> WorstCase | None:
+    """The call with its output lowered until it costs `usd` at most. Nothing is kept back for a wrap-up turn."""
+    if terms.price is None:
+        return None
+    input_rate, output_rate = worst_rates(terms.price, worst.input_tokens, None if wrap_up else terms.cache_ttl)
+    for_input = worst.input_tokens * input_rate
+    if usd - for_input < min(worst.output_tokens, LEAST_OUTPUT) * output_rate:
+        return None
+    output = min(worst.output_tokens, int((usd - for_input) // output_rate)) if output_rate else worst.output_tokens
+    return WorstCase(worst.input_tokens, output, for_input + output * output_rate)
 
-    def shrink(self, worst: WorstCase, usd: Decimal, *, wrap_up: bool) -> WorstCase | None:
-        """The call with its output lowered until it costs `usd` at most. Nothing is kept back for a wrap-up turn."""
-        if self.price is None:
-            return None
-        input_rate, output_rate = worst_rates(self.price, worst.input_tokens, None if wrap_up else self.model.cache_ttl)
-        for_input = worst.input_tokens * input_rate
-        if usd - for_input < min(worst.output_tokens, LEAST_OUTPUT) * output_rate:
-            return None
-        output = min(worst.output_tokens, int((usd - for_input) // output_rate)) if output_rate else worst.output_tokens
-        return WorstCase(worst.input_tokens, output, for_input + output * output_rate)
 
-    def is_roomy(self, fitted: WorstCase | Stop | None) -> bool:
-        return isinstance(fitted, WorstCase) and fitted.output_tokens >= min(self.model.max_tokens, AMPLE_OUTPUT)
+def is_roomy(terms: Terms, fitted: WorstCase | Stop | None) -> bool:
+    return isinstance(fitted, WorstCase) and fitted.output_tokens >= min(terms.max_tokens, AMPLE_OUTPUT)
 
 
 def _no_room(reason: StopReason, used: str, ceiling: str, needed: str, wrap_up: bool) -> Stop:

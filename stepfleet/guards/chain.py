@@ -5,12 +5,13 @@ from typing import Any
 
 from stepfleet.core.budgets import Budgets
 from stepfleet.core.head import Head, Link
-from stepfleet.core.messages import blocks_of
+from stepfleet.core.messages import blocks_of, text_of
 from stepfleet.core.partial import NOTES_MARK
 from stepfleet.core.policies import Chain
 from stepfleet.core.submission import Submission
 from stepfleet.core.text import cut
 from stepfleet.core.thread import Thread
+from stepfleet.core.trace import End, Task
 
 _BRIEF_BYTES = 4000
 
@@ -20,8 +21,10 @@ def first_link(head: Head, budgets: Budgets, chain: Chain) -> Link:
     return Link(head.run_id, 1, chain.max_runs, ceiling)
 
 
-def within(budgets: Budgets, ceiling: Budgets) -> Budgets:
-    pairs = zip(_amounts(budgets), _amounts(ceiling), strict=True)
+def join(link: Link, budgets: Budgets) -> Budgets:
+    """A run's budgets, cut to what is left of its chain's ceiling."""
+    link.uncut = budgets
+    pairs = zip(_amounts(budgets), _amounts(link.left), strict=True)
     return Budgets(*(min((one for one in pair if one is not None), default=None) for pair in pairs))
 
 
@@ -59,12 +62,28 @@ def next_in_chain(thread: Thread, chain: Chain, detail: str, now: float) -> Thre
         traceparent=head.traceparent,
     )
     # Added after the checks, so that a task at the size limit can still be passed on.
-    submission.task = [*(task if link.number == 1 else task[:-1]), {"type": "text", "text": brief}]
+    task = [*_conversation(thread), *task] if link.number == 1 else task[:-1]
+    submission.task = [*task, {"type": "text", "text": brief}]
     successor = submission.new_thread(now)
     successor.head.link = Link(link.first_run_id, link.number + 1, link.max_runs, Budgets(*left))
     if agent == head.agent and head.budgets:
-        successor.head.budgets = within(head.budgets, successor.head.link.left)
+        successor.head.budgets = join(successor.head.link, link.uncut or head.budgets)
     return successor
+
+
+def _conversation(thread: Thread) -> list[dict[str, Any]]:
+    """What was said before a follow-up, without which it may mean nothing."""
+    said: list[str] = []
+    for entry in thread.trace:
+        if isinstance(entry, Task):
+            if entry.message == thread.head.task_at:
+                break
+            said.append(f"User: {text_of(thread.raw_messages[entry.message])}")
+        elif isinstance(entry, End):
+            answer = entry.answer if entry.message is None else text_of(thread.raw_messages[entry.message])
+            said.append(f"Assistant: {answer}")
+    text = cut("\n\n".join(cut(each, _BRIEF_BYTES) for each in said), 3 * _BRIEF_BYTES)
+    return [{"type": "text", "text": f"The conversation so far:\n\n{text}\n\nThe user now says:"}] if said else []
 
 
 def _amounts(budgets: Budgets) -> tuple[Any, ...]:

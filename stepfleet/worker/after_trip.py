@@ -5,6 +5,7 @@ from stepfleet.core.ending import best_answer, cancel
 from stepfleet.core.head import Breaker
 from stepfleet.core.outcome import CONTINUE, Outcome
 from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.thread import Thread
 from stepfleet.core.trace import Parked
 from stepfleet.guards.chain import next_in_chain
 from stepfleet.worker.attempt import Attempt
@@ -37,9 +38,16 @@ async def finish_gracefully(attempt: Attempt, breaker: Breaker) -> Outcome:
         head.stop_reason, head.detail = breaker.reason, breaker.detail
         thread.trace.append(Parked(attempt.now(), head.usage.steps, breaker.reason, breaker.detail))
         return Outcome("hand_off")
-    # A fresh run would meet the same spend cap.
-    can_chain = breaker.reason is not StopReason.SPEND_CAP
-    if chain and can_chain and (successor := next_in_chain(thread, chain, breaker.detail, attempt.now())):
+    if successor := successor_of(attempt):
         head.next_run_id = successor.run_id
         await attempt.journal.start(successor)
     return attempt.end(breaker.reason, breaker.detail)
+
+
+def successor_of(attempt: Attempt) -> Thread | None:
+    breaker, chain = attempt.head.breaker, attempt.runtime.chain
+    if not (chain and breaker and breaker.state == "graceful_finish"):
+        return None
+    if breaker.reason is StopReason.SPEND_CAP:  # A fresh run would meet the same cap.
+        return None
+    return next_in_chain(attempt.thread, chain, breaker.detail, attempt.now())

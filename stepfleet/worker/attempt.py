@@ -7,6 +7,7 @@ from stepfleet.core.head import Breaker
 from stepfleet.core.model import Request
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.stop_reason import StopReason
+from stepfleet.core.terms import Terms
 from stepfleet.guards import breaker, budget, chain
 from stepfleet.worker.journal import Journal
 from stepfleet.worker.runtime import Runtime
@@ -25,10 +26,16 @@ class Attempt:
         if head.budgets is None or (runtime.chain and head.link is None):
             head.budgets = self._first_budgets()
         self.budgets = head.budgets
-        if head.model != runtime.model.name:
-            head.model, head.measured = runtime.model.name, None  # Another model may count tokens differently.
         head.stop_reason, head.detail = None, ""
         start_clock(head, journal.now())
+
+    @property
+    def first_terms(self) -> Terms:
+        return self.kit.prompt.terms or self.runtime.terms
+
+    def use_model(self, name: str) -> None:
+        if self.head.model != name:
+            self.head.model, self.head.measured = name, None  # Another model may count tokens differently.
 
     def now(self) -> float:
         """The time, with the run's clock brought up to it."""
@@ -54,7 +61,7 @@ class Attempt:
 
     def _first_budgets(self) -> Budgets:
         head = self.head
-        budgets = head.budgets or self.agent.budgets
+        budgets = head.budgets or self.first_terms.budgets
         if self.runtime.chain and head.link is None:
             head.link = chain.first_link(head, budgets, self.runtime.chain)
-        return chain.within(budgets, head.link.left) if head.link else budgets
+        return chain.join(head.link, budgets) if head.link else budgets

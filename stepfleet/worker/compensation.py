@@ -1,5 +1,7 @@
 """Undoing a failed run's calls: newest first, one a step, and once each."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from stepfleet.core.head import Breaker
@@ -15,8 +17,8 @@ from stepfleet.worker.triage import call_context
 
 async def undo_one(attempt: Attempt, breaker: Breaker) -> bool:
     """Returns whether there was one left. Compensations are not held to the run's time budget, which may be spent."""
-    thread, head = attempt.thread, attempt.head
-    if (found := _next(attempt)) is None:
+    thread = attempt.thread
+    if (found := next(_remaining(attempt), None)) is None:
         return False
     done, undo = found
     call = calls_of(thread.raw_messages[done.message - 1])[done.position]
@@ -34,13 +36,25 @@ async def undo_one(attempt: Attempt, breaker: Breaker) -> bool:
         (result,) = await call_many([ToolCall(undo.name, call.arguments)], [undo], context=lambda _: context)
         ok, detail = result.error is None, one_line(result.content)
     breaker.undoing = None
-    thread.trace.append(Compensation(attempt.now(), head.usage.steps, done.tool, *place, ok, detail))
-    if not ok:
-        head.failed_compensations.append(f"{done.tool} in step {done.step}: {detail}")
+    _record(attempt, done, ok, detail)
     return True
 
 
-def _next(attempt: Attempt) -> tuple[ToolRun, Tool] | None:
+def list_not_undone(attempt: Attempt) -> None:
+    """For a run that crashes for good midway, so that a person knows what is left to undo."""
+    if attempt.head.evaluation_case:
+        for done, _ in list(_remaining(attempt)):
+            _record(attempt, done, False, "the run crashed before it was undone")
+
+
+def _record(attempt: Attempt, done: ToolRun, ok: bool, detail: str) -> None:
+    entry = Compensation(attempt.now(), attempt.head.usage.steps, done.tool, done.message, done.position, ok, detail)
+    attempt.thread.trace.append(entry)
+    if not ok:
+        attempt.head.failed_compensations.append(f"{done.tool} in step {done.step}: {detail}")
+
+
+def _remaining(attempt: Attempt) -> Iterator[tuple[ToolRun, Tool]]:
     trace = attempt.thread.trace
     undone = {(entry.message, entry.position) for entry in trace if isinstance(entry, Compensation)}
     for entry in reversed(trace):
@@ -49,5 +63,4 @@ def _next(attempt: Attempt) -> tuple[ToolRun, Tool] | None:
             if tool and tool.compensate and (entry.message, entry.position) not in undone:
                 content = blocks_of(attempt.thread.raw_messages[entry.message])[entry.position]["content"]
                 if entry.error is None or is_uncertain(ToolResult(content, entry.error)):
-                    return entry, tool.compensate
-    return None
+                    yield entry, tool.compensate

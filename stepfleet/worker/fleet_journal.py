@@ -13,6 +13,7 @@ from stepfleet.guards.breaker import Stop
 from stepfleet.queue import amending
 from stepfleet.queue.keys import Lane
 from stepfleet.queue.lease import Lease
+from stepfleet.queue.reading import get_if_there
 from stepfleet.queue.store import Store
 from stepfleet.queue.submitting import submit
 from stepfleet.worker.admission import Admission, Ticket
@@ -84,6 +85,9 @@ class FleetJournal(Interruptible):
         await self.save()  # From here on, a cancel finds the successor's id. One that came sooner is passed on.
         if self.cancelled:
             await amending.cancel(self._fleet.store, successor.run_id)
+
+    async def has_started(self, run_id: str) -> bool:
+        return await get_if_there(self._fleet.store, run_id) is not None
 
     def _written(self, entries: Sequence[Entry]) -> None:
         self.cancelled = self.cancelled or self._lease.cancel_asked

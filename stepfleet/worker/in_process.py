@@ -58,6 +58,9 @@ class _MemoryJournal(Interruptible):
     async def start(self, successor: Thread) -> None:
         self.successor = successor
 
+    async def has_started(self, run_id: str) -> bool:
+        return False
+
 
 async def run(
     agent: Agent,

@@ -54,3 +54,5 @@ class Journal(Protocol):
 
     async def start(self, successor: Thread) -> None:
         """Start the next run of a chain. Safe to repeat."""
+
+    async def has_started(self, run_id: str) -> bool: ...

@@ -31,7 +31,8 @@ async def ask_model(attempt: Attempt) -> Sequence[ToolCall] | Outcome | Stop:
     try:
         unaided = plan_unaided(attempt, request)
         plan = unaided or await plan_by_count(attempt, request)
-        sent = plan if isinstance(plan, Stop) else await send(attempt, request, plan, record=unaided is None)
+        record = unaided is None or attempt.runtime.terms != attempt.first_terms
+        sent = plan if isinstance(plan, Stop) else await send(attempt, request, plan, record=record)
     except ModelError as error:
         return waiting.after_error(attempt, error)
     except TimeoutError:

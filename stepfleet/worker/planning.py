@@ -5,23 +5,24 @@ from decimal import Decimal
 
 from stepfleet.core.head import WorstCase
 from stepfleet.core.model import ModelError, Request
+from stepfleet.core.terms import Terms
 from stepfleet.core.text import describe
 from stepfleet.guards.breaker import Stop
-from stepfleet.guards.budget import check_steps
+from stepfleet.guards.budget import check_steps, fit, is_roomy, shrink
 from stepfleet.worker.attempt import Attempt
 
 log = logging.getLogger("stepfleet")
 
 
-def plan_unaided(attempt: Attempt, request: Request) -> WorstCase | Stop | None:
+def plan_unaided(attempt: Attempt, request: Request, terms: Terms | None = None) -> WorstCase | Stop | None:
     """The plan from the checkpoint alone, or `None` near a ceiling, where the input must be counted."""
-    spent, terms = attempt.thread.spent, attempt.runtime.terms
+    spent, terms = attempt.thread.spent, terms or attempt.runtime.terms
     if not request.wrap_up and (stop := check_steps(attempt.budgets, spent)):
         return stop
     if (bound := attempt.runtime.model.bound_input(request)) is None:
         return None
-    fitted = terms.fit(attempt.budgets, spent, bound, wrap_up=request.wrap_up)
-    return fitted if terms.is_roomy(fitted) else None
+    fitted = fit(terms, attempt.budgets, spent, bound, wrap_up=request.wrap_up)
+    return fitted if is_roomy(terms, fitted) else None
 
 
 async def plan_by_count(attempt: Attempt, request: Request) -> WorstCase | Stop:
@@ -47,14 +48,18 @@ async def plan_by_count(attempt: Attempt, request: Request) -> WorstCase | Stop:
 async def plan_within(attempt: Attempt, request: Request, worst: WorstCase, usd: Decimal) -> WorstCase | None:
     """A call that is smaller than `worst` and fits what is left of a spend cap, if there is one."""
     terms = attempt.runtime.terms
-    smaller = terms.shrink(worst, usd, wrap_up=request.wrap_up)
-    if usd > 0 and not terms.is_roomy(smaller) and isinstance(plan := await plan_by_count(attempt, request), WorstCase):
-        smaller = terms.shrink(plan, usd, wrap_up=request.wrap_up)
+    smaller = shrink(terms, worst, usd, wrap_up=request.wrap_up)
+    if (
+        usd > 0
+        and not is_roomy(terms, smaller)
+        and isinstance(plan := await plan_by_count(attempt, request), WorstCase)
+    ):
+        smaller = shrink(terms, plan, usd, wrap_up=request.wrap_up)
     return smaller if smaller and (smaller.usd or 0) < (worst.usd or 0) else None
 
 
 def plan_for(attempt: Attempt, request: Request, input_tokens: int) -> WorstCase | Stop:
-    return attempt.runtime.terms.fit(attempt.budgets, attempt.thread.spent, input_tokens, wrap_up=request.wrap_up)
+    return fit(attempt.runtime.terms, attempt.budgets, attempt.thread.spent, input_tokens, wrap_up=request.wrap_up)
 
 
 async def _count(attempt: Attempt, request: Request) -> int:

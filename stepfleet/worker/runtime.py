@@ -13,10 +13,10 @@ from stepfleet.core.model import Model
 from stepfleet.core.policies import Chain
 from stepfleet.core.prompt import Prompt
 from stepfleet.core.telemetry import active_tracer
+from stepfleet.core.terms import Terms
 from stepfleet.core.thread import Thread
 from stepfleet.core.tool import Tool
 from stepfleet.core.typed import schema_of
-from stepfleet.guards.budget import Terms
 from stepfleet.guards.prices import list_price
 from stepfleet.tools.define import definition
 
@@ -88,8 +88,9 @@ async def open_runtime(agent: Agent, *, needs_price: bool) -> AsyncGenerator[Run
         for each in agent.tools:
             tools += [each] if isinstance(each, Tool) else await stack.enter_async_context(each.open())
         check_distinct(agent.name, tools)
-        prompt = Prompt(agent.system, tuple(Raw(definition(tool)) for tool in tools), output_schema)
-        terms, tracing = Terms(model, price), None
+        terms = Terms(model.name, model.max_tokens, price, model.cache_ttl, model.bills_history, agent.budgets)
+        prompt = Prompt(agent.system, tuple(Raw(definition(tool)) for tool in tools), output_schema, terms)
+        tracing = None
         if tracer := active_tracer():
             from stepfleet.worker.tracing import Tracing
 

@@ -6,6 +6,7 @@ from stepfleet.core.stop_reason import StopReason
 from stepfleet.guards.breaker import Stop
 from stepfleet.worker.after_trip import finish_gracefully
 from stepfleet.worker.attempt import Attempt
+from stepfleet.worker.compensation import list_not_undone
 from stepfleet.worker.journal import Journal
 from stepfleet.worker.model_turn import ask_model
 from stepfleet.worker.recovery import recover
@@ -17,6 +18,7 @@ async def step(runtime: Runtime, journal: Journal) -> Outcome:
     attempt = Attempt(runtime, journal)
     if journal.interrupted:
         await recover(attempt)  # Charges what the last attempt may have spent.
+    attempt.use_model(runtime.model.name)
     outcome = await _work(attempt)
     if isinstance(outcome, Stop):
         attempt.trip(outcome)
@@ -29,6 +31,7 @@ async def step(runtime: Runtime, journal: Journal) -> Outcome:
 async def _work(attempt: Attempt) -> Outcome | Stop:
     journal, head = attempt.journal, attempt.head
     if journal.out_of_tries:
+        list_not_undone(attempt)
         return attempt.end(StopReason.CRASHED, f"its step failed on every try; the last time, {journal.interrupted}")
     if journal.cancelled and not head.evaluation_case:  # Compensations are seen through.
         return cancel(attempt.thread, attempt.now())

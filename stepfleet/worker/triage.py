@@ -45,7 +45,8 @@ def triage(attempt: Attempt, turn: Turn, calls: Sequence[ToolCall]) -> list[int]
             message = f"One turn may make {MAX_CALLS_PER_TURN} calls, so this one did not run."
             results[position] = ToolResult.failure(ErrorCode.TOO_MANY_CALLS, message, "Ask for it in the next turn.")
         elif tool is None:
-            results[position] = _unavailable(attempt, call)
+            has_run = position in turn.restarted
+            results[position] = outcome_unknown("it was interrupted") if has_run else _unavailable(attempt, call)
         elif key in attempt.head.once:
             results[position] = _stored(attempt, *attempt.head.once[key])
         elif first != position:

@@ -4,6 +4,8 @@ import os
 import signal
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stepfleet import Budgets, CallContext, ToolCall, tool
 from tests.guards.kit import saying, scripted
 
@@ -54,3 +56,4 @@ booker = scripted(
     budgets=Budgets(max_steps=3),
     on_trip="fail",
 )
+stubborn = replace(booker, name="stubborn", tools=[replace(book, compensate=replace(book.compensate, idempotent=True))])

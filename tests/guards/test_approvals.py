@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from stepfleet import Approvals, ToolCall, ToolError, WrongState, tool
 from stepfleet.core.turns import MAY_HAVE_RUN
 from stepfleet.testing import eventually
+from stepfleet.worker.fleet_journal import FleetJournal
 from tests.guards.kit import entries, errors, forever, results, saying, scripted
 from tests.guards.processes import ROOT
 
@@ -199,3 +200,38 @@ async def test_a_tool_removed_while_its_call_waits_does_not_run(client, play, se
     async with serve(replace(agent, tools=agent.tools[:1])):
         run = await settled(run.id)
     assert (run.stop_reason, errors(run.thread), paid) == ("finished", ["unknown_tool"], [])
+
+
+@pytest.mark.parametrize("amounts", [[5], [5, 6]], ids=["the only call", "one of two"])
+async def test_a_decision_does_not_undo_a_cancel_that_came_as_the_run_parked(
+    client, serve, settled, payer, paid, monkeypatch, amounts
+):
+    agent, commit, asked = payer(amounts, approval=True), FleetJournal.commit, []
+
+    async def cancel_and_commit(journal, outcome):
+        await client.cancel(run_id)
+        worker.stop()
+        await commit(journal, outcome)
+        asked.extend(journal.thread.head.turn.pending)
+
+    run_id = await client.submit("agent", "Go.")
+    with monkeypatch.context() as patch:
+        patch.setattr(FleetJournal, "commit", cancel_and_commit)
+        async with serve(agent) as worker:
+            await eventually(lambda: asked)
+    await client.approve(run_id, asked[0].id)
+    async with serve(agent):
+        run = await settled(run_id)
+    assert (run.stop_reason, paid) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("then", ["cancel", "remove the tool"])
+async def test_a_call_allowed_to_start_again_stays_unknown_if_it_never_does(client, play, serve, settled, payer, then):
+    agent = payer([5], then=forever, on_unknown="park", timeout=0.05)
+    run = await play(agent)
+    await client.approve(run.id, run.pending[0].id)
+    if then == "cancel":
+        await client.cancel(run.id)
+    async with serve(replace(agent, tools=[])):
+        run = await settled(run.id)
+    assert errors(run.thread) == ["outcome_unknown"]

@@ -90,6 +90,32 @@ async def test_a_chain_has_a_bounded_length_and_starts_each_run_from_a_brief(cli
     assert brief["text"].endswith(SO_FAR)
     with pytest.raises(WrongState, match="resume that one"):
         await client.resume("first")
+    with pytest.raises(WrongState, match="follow up on that one"):
+        await client.follow_up("first", "And then?")
+
+
+async def test_a_follow_up_to_a_chain_gets_whole_budgets(client, serve, settled):
+    def script(turn):
+        return "Solved." if "earlier attempt" in turn.task and turn.step == 0 else wander(turn)
+
+    agent = scripted(script, budgets=only(max_steps=4), on_trip=Chain(max_runs=2, ceiling=only(max_steps=5)))
+    async with serve(agent):
+        last = await settled(await client.submit("agent", "Go."))
+        assert (last.answer, last.budgets.max_steps) == ("Solved.", 1)
+        await client.follow_up(last.id, "More.")
+        await settled(last.id)
+    assert (await client.get(last.id)).usage.steps == 1 + 4
+
+
+async def test_a_chain_from_a_follow_up_is_told_the_conversation(client, serve, settled):
+    agent = scripted(lambda turn: stuck(turn) if turn.task == "And the other?" else "In Oslo.", on_trip="chain")
+    async with serve(agent):
+        first = await settled(await client.submit("agent", "Where is parcel 7?"))
+        await client.follow_up(first.id, "And the other?")
+        last = await settled(first.id)
+    before, task, _ = (block["text"] for block in last.thread.messages[0]["content"])
+    assert "User: Where is parcel 7?\n\nAssistant: In Oslo." in before
+    assert task == "And the other?"
 
 
 @pytest.mark.parametrize(("unit", "ceiling"), [("steps", 7), ("tokens", 700), ("usd", Decimal("0.009"))])
@@ -134,6 +160,19 @@ async def test_a_crash_after_starting_the_successor_starts_no_second_one(client,
         last = await settled(run_id)
     assert {run.id async for run in client.runs()} == {run_id, last.id}
     assert len(entries(await client.thread(run_id), "takeover")) == 1
+
+
+async def test_a_cancel_reaches_a_successor_whose_start_was_never_recorded(client, serve, settled, chain_starting):
+    agent = scripted(lambda turn: stuck(turn) if "earlier attempt" not in turn.task else forever(), on_trip="chain")
+    async with serve(agent, concurrency=1) as worker:
+        run_id = await client.submit("agent", "Go.")
+        await chain_starting[0].wait()
+        worker.stop(at_once=True)
+    await client.cancel(run_id)
+    async with serve(agent, lease=1):
+        await settled(run_id)
+        runs = [await settled(run.id) async for run in client.runs()]
+    assert [run.stop_reason for run in runs] == ["cancelled"] * 2
 
 
 @pytest.mark.parametrize("early", [True, False], ids=["as it starts", "once it runs"])
@@ -196,3 +235,20 @@ async def test_compensations_run_once_each_across_a_kill(client, start_worker, s
     assert ledger.read_text().splitlines()[3:] == ["unbook car", "unbook hotel", "unbook flight"]
     (unknown,) = run.failed_compensations
     assert unknown == "book in step 2: its worker stopped during the compensation, whose outcome is unknown"
+
+
+async def test_a_run_that_crashes_while_undoing_lists_what_is_left(client, start_worker, settled, tmp_path):
+    run_id = await client.submit(
+        "stubborn", "Go.", metadata={"ledger": str(tmp_path / "ledger"), "die_after": "unbook hotel"}
+    )
+    worker = start_worker("tests.guards.processes:stubborn", lease=1, cwd=ROOT, wait=False)
+
+    async def has_ended():
+        if not worker.alive:
+            worker.start(wait=False)
+        return (await client.get(run_id)).state == "done"
+
+    await eventually(has_ended, 120)
+    run = await settled(run_id)
+    assert run.stop_reason == "crashed"
+    assert run.failed_compensations == [f"book in step {step}: the run crashed before it was undone" for step in (2, 1)]

@@ -1,9 +1,11 @@
 """Old and new workers on one fleet. The stand-in refuses a history whose prompt or tools have changed."""
 
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 
-from stepfleet import tool
+from stepfleet import Price, ToolCall, tool
 from stepfleet.core.head import FORMAT_VERSION
 from stepfleet.queue.keys import Lane
 from stepfleet.testing import StandIn, eventually
@@ -83,3 +85,38 @@ async def test_a_call_does_not_start_again_once_its_tool_is_no_longer_idempotent
     async with serve(rig.make_agent(tools=[replace(rig.safe, idempotent=False)])):
         await finished(client, "r")
     assert "outcome_unknown" in results(await client.thread("r"))[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"max_tokens": 100}, {"price": Price(input="0.01", output="0.01")}, {"name": "claude-haiku-4-5"}],
+    ids=lambda change: next(iter(change)),
+)
+@pytest.mark.parametrize("first", ["old", "new"])
+async def test_a_lost_call_is_charged_on_the_terms_that_it_was_sent_on(client, serve, change, first):
+    """The costly worker loses a call, whether it began the run or not, and the cheap one takes over."""
+    sent = []
+
+    async def script(turn):
+        sent.append(turn.step)
+        if turn.step == 0:
+            return ToolCall("safe", {"label": turn.task, "gate": turn.task})
+        return await asyncio.Event().wait() if sent.count(1) == 1 else "Done."
+
+    async def charge(run_id, begins, takes_over):
+        sent.clear()
+        await client.submit("rig", run_id, run_id=run_id)
+        async with serve(begins) as worker:
+            await seen("start", run_id)
+            worker.stop()
+            open_gate(run_id)
+        async with serve(costly, grace=0):
+            await eventually(lambda: 1 in sent)
+        async with serve(takes_over):
+            usage = (await client.wait(run_id, 60)).usage
+        return usage.estimated_tokens, usage.estimated_usd
+
+    with StandIn(script) as api:
+        costly, cheap = (rig.make_agent(model=api.model(**each), tools=[rig.safe]) for each in ({}, change))
+        begins = costly if first == "old" else cheap
+        assert await charge("one", begins, cheap) == await charge("two", begins, costly) > (0, 0)

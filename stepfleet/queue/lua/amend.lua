@@ -13,7 +13,8 @@ local token, seq, run_channel, head, counts, results, run_id, channel, outcome, 
 -- include unplace
 -- include place
 
-local written, step, lease, interrupted, amended = unpack(redis.call('HMGET', run, 'seq', 'step', 'lease', 'interrupted', 'amended'))
+local written, step, lease, interrupted, amended, cancel =
+  unpack(redis.call('HMGET', run, 'seq', 'step', 'lease', 'interrupted', 'amended', 'cancel'))
 if amended == token then
   redis.call('HSET', run, 'amended', token) -- A write, so that a WAIT after a repeat has something to wait for.
   return 'amended'
@@ -23,7 +24,9 @@ if tonumber(written) ~= seq - 1 then return 'changed' end
 
 write(counts, results, 13)
 redis.call('HSET', run, 'head', head, 'seq', seq, 'amended', token)
-redis.call('HDEL', run, 'result', 'aside', 'cancel')
+redis.call('HDEL', run, 'result', 'aside')
+-- A cancel that came while the run was parking outlives any decision, and must not wait for another.
+if cancel and outcome == 'approval' then outcome, result = 'continue', '' end
 redis.call('PERSIST', run)
 redis.call('PERSIST', log)
 unplace(step, outcome == 'approval')

@@ -1,0 +1,19 @@
+"""What decides the most that a run's next call can be billed."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stepfleet.core.budgets import Budgets
+from stepfleet.core.price import Price
+
+
+class Terms(Struct, frozen=True):
+    """A model's figures, as in the `Model` protocol, and the budgets of a run that was submitted without any."""
+
+    model: str
+    max_tokens: int
+    price: Price | None
+    cache_ttl: Literal["5m", "1h"] | None
+    bills_history: bool
+    budgets: Budgets
