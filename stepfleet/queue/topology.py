@@ -22,6 +22,8 @@ class Topology:
     """A lookup that fails leaves the map as it was, and holds up only the callers that asked for it."""
 
     def __init__(self, address: Address) -> None:
+        self.is_in_doubt = False
+        """Look again before the next command, until one is answered."""
         self._address = address
         self._ranges: Ranges = [(0, SLOTS, address.nodes[0])] if address.mode == "standalone" else []
         self._by_slot: dict[int, Node] = {}
@@ -50,6 +52,10 @@ class Topology:
 
     def moved(self, slot: int, node: Node) -> None:
         self._by_slot[slot] = node
+
+    def doubt(self) -> None:
+        """After a lost connection. A replaced primary that comes back takes writes until the sentinels demote it."""
+        self.is_in_doubt = self._address.mode == "sentinel"
 
     async def refresh(self) -> None:
         """Raises only while there is no map at all."""

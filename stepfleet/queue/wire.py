@@ -59,7 +59,7 @@ class Wire:
     ) -> Any:
         """`source` is the text of the script that an EVALSHA names, for a server that does not have it."""
         topology, faults, redirects, give_up_at = self.topology, 0, 0, 0.0
-        look_again = not topology.is_known
+        look_again = topology.is_in_doubt or not topology.is_known
         asking: Node | None = None
         while True:
             node, was_working = None, False
@@ -71,7 +71,9 @@ class Wire:
                 was_working = pipe.has_answered
                 if asking:
                     pipe.send(("ASKING",)).cancel()
-                return await pipe.send(command)
+                reply = await pipe.send(command)
+                topology.is_in_doubt = False
+                return reply
             except exceptions.NoScriptError:
                 command = ("EVAL", source, *command[2:])
                 continue
@@ -84,7 +86,8 @@ class Wire:
                 if self._closed:
                     raise RedisUnavailable("this connection to Redis was closed") from None
                 self._raise_if_lasting(error)
-                look_again = not isinstance(error, exceptions.TryAgainError | NotReplicated)
+                if look_again := not isinstance(error, exceptions.TryAgainError | NotReplicated):
+                    topology.doubt()
                 fault, asking = error, None
             faults += 1
             if faults == 1:

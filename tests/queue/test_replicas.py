@@ -7,7 +7,9 @@ import pytest
 
 from stepfleet import Client, Worker
 from stepfleet.core.errors import ConfigError, RedisUnavailable
+from stepfleet.queue.address import parse_address
 from stepfleet.queue.doctor import examine
+from stepfleet.queue.store import Store
 from stepfleet.testing import LocalSentinel, LocalServer, eventually, wait_until
 from tests.queue.relay import Relay, counters, submit
 
@@ -56,6 +58,24 @@ async def test_a_failover_loses_and_repeats_nothing_that_a_replica_confirmed():
             for sentinel in group.sentinels:
                 sentinel.kill()
             await relay.assert_each_ran_once(client, await submit(client, 1, "unwatched"))
+
+
+async def test_a_replaced_primary_that_comes_back_gets_no_write():
+    with LocalSentinel() as group:
+        old, new = group.primary, group.replica
+        store = Store(parse_address(group.url))
+        await store.open(patience=0)  # As the heartbeat's is: it gives up at once, and tries again later.
+        try:
+            await eventually(lambda: new.client().exists("{stepfleet:control}:layout"))
+            old.kill()
+            with pytest.raises(RedisUnavailable):
+                await store.call(store.control, "SET", "mark", 1)
+            await eventually(lambda: group.primary is new, 120)
+            old.start()
+            await store.call(store.control, "SET", "mark", 2)
+        finally:
+            await store.close()
+        assert new.client().get("mark") == b"2"
 
 
 async def test_a_submit_is_confirmed_only_by_a_replica(pair):
