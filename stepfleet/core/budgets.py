@@ -1,7 +1,6 @@
 """A run's four ceilings."""
 
 from decimal import Decimal
-from math import isfinite
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -29,6 +28,6 @@ class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _check(name: str, value: float | None, types: tuple[type, ...]) -> None:
-    if value is not None and (type(value) not in types or not isfinite(value) or value < 0):
+    if value is not None and (type(value) not in types or not 0 <= value < 2**63):
         kind = "a number" if float in types else "a whole number"
         raise ConfigError(f"{name} must be {kind}, zero or more, or None for no limit; got {value!r}")

@@ -46,7 +46,7 @@ class LoopDetector(Struct, frozen=True):
 
 
 class LoopState(Struct, omit_defaults=True, gc=False):
-    """Bounded, however long the run. A turn here is one that called a tool other than a polling one."""
+    """Bounded, however long the run. A turn here is one that called an ordinary tool, or whose poll had news."""
 
     looping: bool = False
     """The run was warned, or would have been, and has shown no progress since. A budget stop then counts as a loop."""
@@ -55,5 +55,7 @@ class LoopState(Struct, omit_defaults=True, gc=False):
     """The last turn that had a call or a result not seen before."""
     reworded: int = 0
     """How many turns running have made only new calls, and got only known results."""
+    polled: int = 0
+    """A checksum of the results of the last polls."""
     seen: bytes = b""
     """Fixed-size records of recent calls, the least recently made first. `guards.loops` has the layout."""

@@ -2,12 +2,14 @@
 
 import os
 import re
+from urllib.parse import quote
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # C0 and C1 controls, line and paragraph separators, and the marks that reorder text.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECRET = re.compile(
-    r"(?P<url>://[^/\s:@]{0,256}:)\S{1,512}(?=@)"
+    r"(?P<port>https?://[^/\s:@]{1,256}:\d{1,5}/)"  # No password, whatever `@` follows in the path.
+    r"|(?P<url>://[^/\s:@]{0,256}:)\S{1,512}(?=@)"
     r"|(?P<field>password=|\bBearer )[^\s&'\"]+"
     r"|sk-ant-[\w-]+"
 )
@@ -30,14 +32,22 @@ def one_line(text: str, width: int = 300) -> str:
 
 
 def secret_values() -> list[str]:
-    return [value for name, value in os.environ.items() if len(value) >= 8 and _SECRET_NAME.search(name)]
+    """Each as it is, as `repr` shows it and as a URL holds it. Longest first, since one may contain another."""
+    values = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    forms = {form for value in values if len(value) >= 8 for form in _spellings(value)}
+    return sorted(forms, key=len, reverse=True)
+
+
+def _spellings(value: str) -> tuple[str, ...]:
+    raw = os.fsencode(value)
+    return value, repr(value)[1:-1], quote(raw), quote(raw, safe="")
 
 
 def redact(text: str, secrets: list[str] | None = None) -> str:
     """`text` without URL passwords, API keys or `secrets`: by default, this process's secret environment variables."""
     for value in secret_values() if secrets is None else secrets:
         text = text.replace(value, "***")
-    return _SECRET.sub(lambda found: f"{found['url'] or found['field'] or ''}***", text)
+    return _SECRET.sub(lambda found: found["port"] or f"{found['url'] or found['field'] or ''}***", text)
 
 
 def describe(error: BaseException) -> str:

@@ -77,12 +77,15 @@ def observe(
     """Judge one turn and bring `state` up to date. `results` must not hold warnings yet."""
     verdict = Verdict()
     keys = _keys(calls, results, polling, detector.plain)
-    if not keys:
+    has_news = bool(polling) and not detector.plain and _note_polls(state, calls, results, polling)
+    if not keys and not has_news:
         return verdict
     state.turn += 1
     new = [key for key in keys if _find(state.seen, key) < 0]
-    if new:
+    if new or has_news:
         state.new_at = state.turn
+    if not keys:
+        return verdict
     if not detector.plain and len(new) == len(keys) and all(_find(state.seen, key[:_RESULT_BYTES]) >= 0 for key in new):
         position = keys[new[-1]]
         _note_rewording(detector, state, verdict, position, results[position])
@@ -104,6 +107,17 @@ def observe(
     if verdict.stop:
         verdict.warnings.clear()
     return verdict
+
+
+def _note_polls(
+    state: LoopState, calls: Sequence[ToolCall], results: Sequence[ToolResult], polling: Container[str]
+) -> bool:
+    """Whether this turn polled, and heard something other than the last time."""
+    heard = [result.content for call, result in zip(calls, results, strict=True) if call.name in polling]
+    before = state.polled
+    if heard:
+        state.polled = crc32("".join(heard).encode())
+    return state.polled != before
 
 
 def _keys(

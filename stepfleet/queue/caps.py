@@ -91,6 +91,13 @@ async def reserve(
     return _cap(cap[0].decode(), cap[1], cap[2], 0) if cap else verdict.decode()
 
 
+async def renew(store: Store, runs: list[str], seconds: float) -> None:
+    """Keep these runs' holds, where they still have them, from expiring for `seconds` more."""
+    if runs:
+        until, key = round((store.now() + seconds) * 1000), store.control.keys["hold_expiries"]
+        await store.call(store.control, "ZADD", key, "XX", *(part for run in runs for part in (until, run)))
+
+
 async def settle(store: Store, run: str, call: str, usd: Decimal | None) -> None:
     """`None` is for a lost call: all that was held is spent."""
     await store.run("settle", store.control, run, call, b"" if usd is None else to_nanos(usd))

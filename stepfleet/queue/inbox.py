@@ -1,32 +1,33 @@
 """The inbox: a stream to which a producer in any language adds runs as JSON."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from typing import Any
 
-from msgspec import MsgspecError, json
+from msgspec import json
 
-from stepfleet.core.errors import QueueFull, StepfleetError
+from stepfleet.core.errors import QueueFull, RedisUnavailable
 from stepfleet.core.limits import MAX_BACKLOG
 from stepfleet.core.submission import Submission
 from stepfleet.core.text import one_line, storable
 from stepfleet.queue.store import Store, fields
 from stepfleet.queue.submitting import BacklogFull, submit
+from stepfleet.queue.wire import WrongType
 
 _BATCH = 200
 
 
-async def drain_inbox(store: Store, worker: str) -> list[str]:
-    """Submit the entries that wait, and return why each that cannot be accepted was set aside.
+async def drain_inbox(store: Store, worker: str) -> AsyncGenerator[str]:
+    """Submit the entries that wait, and yield why each that cannot be accepted was set aside.
 
     An entry is deleted only after its run is stored, and always gives the same run id, so none is lost or doubled.
     """
-    reasons: list[str] = []
     while entries := await store.run("read_inbox", store.control, worker, _BATCH):
         outcomes = await asyncio.gather(*(_accept(store, *entry) for entry in entries))
-        reasons += filter(None, outcomes)
+        for reason in filter(None, outcomes):
+            yield reason
         if None in outcomes:
             break
-    return reasons
 
 
 async def _accept(store: Store, entry: bytes, flat: Any) -> str | None:
@@ -34,7 +35,9 @@ async def _accept(store: Store, entry: bytes, flat: Any) -> str | None:
     control = store.control
     try:
         await _submit(store, entry, fields(flat).get("json"))
-    except (MsgspecError, ValueError, RecursionError, StepfleetError) as error:
+    except Exception as error:  # Any that got past here would stop every worker that read the entry.
+        if isinstance(error, RedisUnavailable) and not isinstance(error, WrongType):
+            raise  # This worker's fault, not the entry's.
         # One for a full backlog goes too: were it to wait at the front, it would hold up every other agent's.
         if isinstance(error, QueueFull) and not isinstance(error, BacklogFull):
             return None

@@ -27,7 +27,6 @@ _CONTROL = (
     "breakers",
     "limits",
     "buckets",
-    "throttled",  # Calls that have taken from a bucket and are not yet corrected.
     "caps",
     "spend",
     "holds",
@@ -55,6 +54,10 @@ class Control(Slot):
         super().__init__(f"{namespace}:control", _CONTROL)
         self.channel = f"{namespace}:control".encode()
         self.finished_channel = f"{namespace}:finished".encode()  # lib/place.lua builds this too.
+
+    def place_key(self, nonce: str) -> bytes:
+        """A run's place in the line for a rate limit."""
+        return f"{self.tag}:place:{nonce}".encode()
 
 
 class Partition(Slot):

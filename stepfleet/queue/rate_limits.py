@@ -1,5 +1,7 @@
 """Limits on a model's requests and tokens a minute, shared by the fleet."""
 
+from typing import Any
+
 from msgspec import Struct, json
 
 from stepfleet.core.errors import InvalidInput
@@ -37,11 +39,30 @@ async def list_rate_limits(store: Store) -> list[RateLimit]:
     return [RateLimit(model, **json.decode(limit)) for model, limit in sorted(stored.items())]
 
 
-async def take(store: Store, model: str, call: str, tokens: int) -> float:
-    """Take one request and its worst-case tokens. Returns 0, or the seconds to wait before trying again."""
-    return min(await store.run("throttle", store.control, model, call, 1, tokens) / 1000, LONGEST_WAIT)
+def read_debts(limits: Any, buckets: Any) -> dict[str, float]:
+    """For each model with a limit, the time at which its allowance stands at zero: in the future while in debt."""
+    stored = fields(buckets)
+
+    def repaid_at(limit: dict[str, int], bucket: dict[str, float]) -> float:
+        kinds = limit.keys() & bucket.keys()
+        return max((bucket["at"] / 1000 - 60 * bucket[kind] / limit[kind] for kind in kinds), default=0)
+
+    return {
+        model: repaid_at(json.decode(limit), json.decode(stored.get(model, b"{}")))
+        for model, limit in fields(limits).items()
+    }
 
 
-async def give_back(store: Store, model: str, call: str, requests: int, tokens: int) -> None:
+async def take(store: Store, model: str, nonce: str, call: str, tokens: int) -> float:
+    """Take one request and its worst-case tokens for a run. Returns 0, or the seconds until it should ask again."""
+    return min(await _throttle(store, model, nonce, call, 1, tokens) / 1000, LONGEST_WAIT)
+
+
+async def give_back(store: Store, model: str, nonce: str, call: str, requests: int, tokens: int) -> None:
     """Correct a take by what the call did not use, once. Negative `tokens` are for a call that used more."""
-    await store.run("throttle", store.control, model, call, -requests, -tokens)
+    await _throttle(store, model, nonce, call, -requests, -tokens)
+
+
+async def _throttle(store: Store, model: str, nonce: str, call: str, requests: int, tokens: int) -> int:
+    control = store.control
+    return await store.run("throttle", control, model, call, requests, tokens, more_keys=[control.place_key(nonce)])

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import selectors
+import socket
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
@@ -17,6 +18,14 @@ from stepfleet.queue.client import SUBMIT_BATCH, Client
 P = ParamSpec("P")
 T = TypeVar("T")
 Process = tuple[int, int]
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **options: int) -> Any:
+        try:
+            return await super().getaddrinfo(host, port, **options)
+        except RuntimeError:  # Python shuts executors down when the main thread returns, though others still run.
+            return socket.getaddrinfo(host, port, **options)
 
 
 class _Background:
@@ -41,7 +50,7 @@ class _Background:
         with self._lock:
             if (loop := self._loops.get(self.process)) is None:
                 # Not epoll: a child shares its parent's epoll set, and by closing a socket would deafen the parent.
-                loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+                loop = _Loop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
                 threading.Thread(target=loop.run_forever, name="stepfleet-client", daemon=True).start()
                 self._loops[self.process] = loop
             return loop

@@ -3,9 +3,10 @@
 None of them costs a round trip unless it is in use. The breakers and limits known here are those of the last check-in.
 """
 
+import asyncio
 import logging
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable
 
 from msgspec import Struct, field
 
@@ -22,8 +23,9 @@ from stepfleet.worker.journal import Hold
 from stepfleet.worker.model_call import explain
 
 log = logging.getLogger("stepfleet")
-HOLD_SECONDS = 900.0
-"""When a reservation that nobody settled counts as spent. Normally the run's next worker settles it within a lease."""
+HOLD_SECONDS = 30.0
+"""When a reservation that no worker renews counts as spent. Normally the run's next worker settles it sooner."""
+_HALF_FULL_SECONDS = 30
 
 
 class Ticket(Struct):
@@ -38,32 +40,32 @@ class Ticket(Struct):
 class Admission:
     def __init__(self, store: Store) -> None:
         self.breakers: dict[str, BreakerRecord] = {}
-        self.limited_models: Collection[str] = ()
+        self.debts: dict[str, float] = {}
+        """For each model with a rate limit, when its allowance stands at zero."""
         self._store = store
-        self._throttled_until: dict[str, float] = {}
 
     def room_for_new_runs(self, model: str) -> int | None:
         """`None` is no limit. A backlog stays in the backlog while its model cannot be called."""
-        now = self._store.now()
-        if now < self._throttled_until.get(model, 0):
+        now, repaid_at = self._store.now(), self.debts.get(model, 0)
+        if now < repaid_at:
             return 0
         if (breaker := self.breakers.get(model)) and breaker.opened_at is not None:
             return int(breaker.awaits_probe(now))
-        return None
+        return 1 if now < repaid_at + _HALF_FULL_SECONDS else None  # One at a time, so that few are left in line.
 
     def is_involved(self, model: str) -> bool:
-        return model in self.breakers or model in self.limited_models
+        return model in self.breakers or model in self.debts
 
     async def admit(self, head: Head, worst: WorstCase, ticket: Ticket, capped: bool) -> Hold | Stop | None:
         store, model = self._store, head.model
         if hold := await self._pass_breaker(model, ticket):
             return hold
-        if model in self.limited_models:
+        if model in self.debts:
             tokens = worst.input_tokens + worst.output_tokens
-            if seconds := await rate_limits.take(store, model, ticket.call, tokens):
-                self._throttled_until[model] = store.now() + seconds
+            if seconds := await rate_limits.take(store, model, head.nonce, ticket.call, tokens):
+                self.debts[model] = max(self.debts.get(model, 0), store.now() + seconds)
                 await self.settle(head, ticket, None, None)
-                return Hold(seconds, f"the fleet's rate limit for {model}")
+                return Hold(seconds, f"the fleet's rate limit for {model}", in_line=True)
             ticket.tokens = tokens
         if capped:
             verdict = await caps.reserve(store, caps.holder(head), ticket.call, worst.usd, head.tenant, HOLD_SECONDS)
@@ -86,7 +88,7 @@ class Admission:
             )
         if ticket and ticket.tokens:
             unused = ticket.tokens - (charged.tokens if charged else 0)
-            await rate_limits.give_back(store, model, ticket.call, 0 if charged else 1, unused)
+            await rate_limits.give_back(store, model, head.nonce, ticket.call, 0 if charged else 1, unused)
         call = (ticket or Ticket()).call
         if error and error.kind in ("passing", "account"):
             cause = "account" if error.kind == "account" else "rate_limit" if error.retry_after else "outage"
@@ -101,6 +103,11 @@ class Admission:
     async def write_off(self, head: Head, ticket: Ticket | None = None) -> None:
         """Count a reservation as spent: this ticket's, or else whichever an earlier attempt left."""
         await caps.settle(self._store, caps.holder(head), ticket.call if ticket else "", None)
+
+    async def keep_holds(self, holders: Callable[[], list[Head]]) -> None:
+        while True:
+            await asyncio.sleep(HOLD_SECONDS / 6)
+            await caps.renew(self._store, [caps.holder(head) for head in holders()], HOLD_SECONDS)
 
     def learn_all(self, breakers: dict[str, BreakerRecord]) -> None:
         for model in {*self.breakers, *breakers}:

@@ -49,7 +49,7 @@ class CheckIns:
             )
         self._answered_at = time.monotonic()
         self._admission.learn_all(news.breakers)
-        self._admission.limited_models = news.limited_models
+        self._admission.debts = news.debts
         if news.inbox:
             self._has_mail.set()
         self._on_news()
@@ -65,5 +65,5 @@ class CheckIns:
         while True:
             await self._has_mail.wait()
             self._has_mail.clear()
-            for reason in await drain_inbox(self._store, self._info().name):
+            async for reason in drain_inbox(self._store, self._info().name):
                 log.warning("inbox.rejected", extra={"detail": reason})

@@ -45,6 +45,10 @@ class FleetJournal(Interruptible):
         self._lease = lease
         self._ticket: Ticket | None = None
 
+    @property
+    def holds_money(self) -> bool:
+        return self._ticket is not None and self._ticket.reserved
+
     def now(self) -> float:
         return self._fleet.store.now()
 

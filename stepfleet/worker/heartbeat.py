@@ -4,14 +4,16 @@ does not get healthy runs taken over."""
 import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
-from stepfleet.core.errors import StepfleetError
 from stepfleet.queue.consumer import Consumer
 from stepfleet.queue.keys import Lane
 from stepfleet.queue.lease import renew
 from stepfleet.queue.store import Store
+from stepfleet.queue.wire import Unreachable
 from stepfleet.worker.slots import Slot, Slots
 from stepfleet.worker.watchdog import Watchdog
 
@@ -27,9 +29,9 @@ class Heartbeat:
         self._worker_loop = asyncio.get_running_loop()
         self._is_stopping = False
         self._interval = min(consumer.lease / 5, 0.5)
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._run()), name="stepfleet-heartbeat", daemon=True
-        )
+        self._thread = threading.Thread(target=self._beat, name="stepfleet-heartbeat", daemon=True)
+        self._failures: asyncio.Queue[Exception] = asyncio.Queue()
+        self._warned_at = float("-inf")
 
     @property
     def is_alive(self) -> bool:
@@ -40,6 +42,20 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._is_stopping = True
+
+    async def watch(self) -> None:
+        """Raises once leases can no longer be renewed: such a worker would lose every long step that it took."""
+        raise await self._failures.get()
+
+    def _beat(self) -> None:
+        try:
+            asyncio.run(self._run())
+        except Exception as error:
+            self._tell_worker(self._failures.put_nowait, error)
+
+    def _tell_worker(self, callback: Callable[..., None], *args: object) -> None:
+        with suppress(RuntimeError):  # The worker's loop has closed.
+            self._worker_loop.call_soon_threadsafe(callback, *args)
 
     async def _run(self) -> None:
         store = Store(self._consumer.store.address)
@@ -66,10 +82,13 @@ class Heartbeat:
             commits = [slot.commits for slot in batch]
             try:
                 verdicts = await renew(store, self._consumer.name, lane, [slot.lease for slot in batch])
-            except StepfleetError as error:
-                log.debug("worker.heartbeat_failed", extra={"detail": str(error)})  # The next beat tries again.
+            except Unreachable as error:  # The next beat tries again.
+                if time.monotonic() - self._warned_at > 5:
+                    self._warned_at = time.monotonic()
+                    log.warning("worker.heartbeat_failed", extra={"detail": str(error)})
                 return
+            except Exception as error:
+                return self._tell_worker(self._failures.put_nowait, error)
             for slot, verdict, as_of in zip(batch, verdicts, commits, strict=True):
                 if verdict != b"held":
-                    with suppress(RuntimeError):  # The worker's loop has closed.
-                        self._worker_loop.call_soon_threadsafe(self._slots.hear, slot, verdict, as_of)
+                    self._tell_worker(self._slots.hear, slot, verdict, as_of)

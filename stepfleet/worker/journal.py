@@ -23,6 +23,8 @@ class Hold(Struct, frozen=True):
     provider: bool = False
     """The provider is the cause, not one of our own limits."""
     needs_person: bool = False
+    in_line: bool = False
+    """The run has a place in a rate limit's line, so its turn is sure to come."""
 
 
 class Journal(Protocol):

@@ -26,7 +26,15 @@ def _name_the_run(record: logging.LogRecord) -> bool:
     return True
 
 
-log.addFilter(_name_the_run)  # For a program that runs a `Worker` under its own handlers.
+def _redact_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info:
+        record.exc_text, record.exc_info = redact(logging.Formatter().formatException(record.exc_info)), None
+    return True
+
+
+# For a program that runs stepfleet under its own handlers.
+log.addFilter(_name_the_run)
+log.addFilter(_redact_traceback)
 
 
 class Formatter(logging.Formatter):
@@ -46,8 +54,8 @@ class Formatter(logging.Formatter):
             line["agent"], line["run_id"] = run
         if not record.name.startswith("stepfleet"):
             line["logger"] = record.name
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
+        if record.exc_info or record.exc_text:
+            line["traceback"] = self.formatException(record.exc_info) if record.exc_info else record.exc_text
         for name, value in record.__dict__.items():
             if name not in _STANDARD:
                 line.setdefault(name, _plain(value))

@@ -1,7 +1,6 @@
 """Sending one call, and charging it whatever becomes of it."""
 
 import asyncio
-import logging
 
 from stepfleet.core.clock import duration
 from stepfleet.core.head import WorstCase
@@ -12,9 +11,9 @@ from stepfleet.guards.breaker import Stop
 from stepfleet.guards.ledger import charge_lost, charge_reply, note_unbilled
 from stepfleet.worker.attempt import Attempt
 from stepfleet.worker.journal import Hold
+from stepfleet.worker.logs import log
 from stepfleet.worker.planning import plan_within
 
-log = logging.getLogger("stepfleet")
 _TEXT_EVERY = 0.1
 
 

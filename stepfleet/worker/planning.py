@@ -1,6 +1,5 @@
 """Whether the next call fits the budgets, and how large it may be."""
 
-import logging
 from decimal import Decimal
 
 from stepfleet.core.head import WorstCase
@@ -10,8 +9,7 @@ from stepfleet.core.text import describe
 from stepfleet.guards.breaker import Stop
 from stepfleet.guards.budget import check_steps, fit, is_roomy, shrink
 from stepfleet.worker.attempt import Attempt
-
-log = logging.getLogger("stepfleet")
+from stepfleet.worker.logs import log
 
 
 def plan_unaided(attempt: Attempt, request: Request, terms: Terms | None = None) -> WorstCase | Stop | None:

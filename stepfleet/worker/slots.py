@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 
 from stepfleet.core.errors import StepfleetError, UnreadableCheckpoint
+from stepfleet.core.head import Head
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.text import describe, one_line
 from stepfleet.queue.consumer import Consumer
@@ -69,6 +70,9 @@ class Slots:
     def _is_closed(self) -> bool:
         """No step may begin: the worker is draining, or is kept for one run's last try."""
         return self.is_draining or self._is_cleared
+
+    def holding_money(self) -> list[Head]:
+        return [slot.journal.thread.head for slot in self.busy if slot.journal and slot.journal.holds_money]
 
     def fill(self, delivery: Delivery) -> None:
         consumer = self._consumer

@@ -27,7 +27,7 @@ def after_error(attempt: Attempt, error: ModelError) -> Outcome | Stop:
     head.retries += 1
     backoff = min(FIRST_BACKOFF * 2 ** min(head.retries - 1, 10), LONGEST_BACKOFF) * random.uniform(0.6, 1)
     if error.kind == "account":
-        outcome = _wait_for_person(attempt, backoff, cause)
+        outcome = _wait_for_free(attempt, backoff, cause)
     else:
         outcome = _wait_for_provider(attempt, error.retry_after or 0, backoff, cause)
     if outcome.kind == "delay":
@@ -36,13 +36,15 @@ def after_error(attempt: Attempt, error: ModelError) -> Outcome | Stop:
 
 
 def after_hold(attempt: Attempt, hold: Hold) -> Outcome:
+    if hold.in_line:
+        return _wait_for_free(attempt, hold.seconds, hold.cause)
     head = attempt.head
     head.holds += 1
     # Held runs look again less and less often, so that a great many of them cost little.
     backoff = min(0.05 * 1.5 ** min(head.holds, 20), 5) * random.uniform(0.5, 1)
     has_begun = head.retries > 0 or attempt.thread.spent.tokens > 0
     if hold.needs_person or not has_begun:
-        return _wait_for_person(attempt, hold.seconds + backoff, hold.cause, as_new=not has_begun)
+        return _wait_for_free(attempt, hold.seconds + backoff, hold.cause, as_new=not has_begun)
     if hold.provider:
         return _wait_for_provider(attempt, hold.seconds, backoff, hold.cause)
     head.detail = f"waiting: {hold.cause}"
@@ -64,8 +66,8 @@ def delay(attempt: Attempt, seconds: float) -> Outcome:
     return Outcome("delay", seconds if left is None else max(0.0, min(seconds, left + 0.001)))
 
 
-def _wait_for_person(attempt: Attempt, seconds: float, cause: str, *, as_new: bool = False) -> Outcome:
-    """Also for a run that has yet to make its first call: like the backlog, that wait is not charged."""
+def _wait_for_free(attempt: Attempt, seconds: float, cause: str, *, as_new: bool = False) -> Outcome:
+    """For a person, for a turn under a rate limit, or before the first call: like the backlog, it is not charged."""
     stop_clock(attempt.head, attempt.now())
     attempt.head.detail, attempt.head.failing_since = f"waiting: {cause}", None
     return Outcome("delay", seconds, as_new)

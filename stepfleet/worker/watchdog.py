@@ -54,8 +54,11 @@ class Watchdog:
         if self._blocked_for > self._stuck_after and not self.is_stuck:
             self.is_stuck = True
             log.critical("worker.stuck", extra={"tool": tool, "seconds": round(self._blocked_for)})
-            if self._on_stuck:
-                self._on_stuck()
+            try:
+                if self._on_stuck:
+                    self._on_stuck()
+            except BaseException:  # Even `sys.exit`, which here would end only the thread that renews leases.
+                log.exception("worker.on_stuck_raised")
 
     def _answer(self) -> None:
         self._answered = True

@@ -17,7 +17,7 @@ from stepfleet.core.agent import Agent
 from stepfleet.core.errors import ConfigError, StepfleetError
 from stepfleet.core.outcome import Outcome
 from stepfleet.core.snapshot import WorkerInfo
-from stepfleet.core.text import one_line, redact
+from stepfleet.core.text import describe, one_line, redact
 from stepfleet.core.thread import Thread
 from stepfleet.core.trace import Entry
 from stepfleet.queue.address import parse_address
@@ -105,7 +105,7 @@ class Worker:
 
     @property
     def is_ready(self) -> bool:
-        """Whether it has started to serve."""
+        """Whether it is serving: it has started, and has neither failed nor stopped."""
         return self._ready.is_set()
 
     def stop(self, *, at_once: bool = False) -> None:
@@ -142,7 +142,8 @@ class Worker:
         models = {name: runtime.model.name for name, runtime in runtimes.items()}
         tools = {name: list(runtime.tools) for name, runtime in runtimes.items()}
         self._metrics = WorkerMetrics(tools, self._concurrency, lambda: len(self._slots.busy), abandoned_threads)
-        consumer, admission = Consumer(store, self.name, self._lease, self._retention), Admission(store)
+        consumer = Consumer(store, self.name, self._lease, self._retention)
+        self._admission = admission = Admission(store)
         self._fetcher = fetcher = Fetcher(consumer, lambda agent: admission.room_for_new_runs(models[agent]))
         lanes = [lane for name in runtimes for lane in store.lanes(name)]
         self._chores = {lane: Chores(consumer, lane, fetcher, len(lanes)) for lane in lanes}
@@ -180,12 +181,18 @@ class Worker:
             host=self._metrics_host,
             port=self.metrics_port or 0,
             alive=lambda: not self._watchdog.is_stuck and (self._heartbeat.is_alive or not self._ready.is_set()),
-            ready=lambda: self._ready.is_set() and self._check_ins.is_in_touch and not self._stopping.is_set(),
+            ready=lambda: self.is_ready and self._check_ins.is_in_touch and not self._stopping.is_set(),
         )
 
     async def _serve(self, store: Store) -> None:
         fetching = asyncio.create_task(self._fetcher.run(self._slots))
-        loops = [self._check_ins.run(), self._check_ins.serve_inbox(), *(each.run() for each in self._chores.values())]
+        loops = [
+            self._check_ins.run(),
+            self._check_ins.serve_inbox(),
+            self._heartbeat.watch(),
+            self._admission.keep_holds(self._slots.holding_money),
+            *(each.run() for each in self._chores.values()),
+        ]
         background = [fetching, *map(asyncio.create_task, loops)]
         try:
             where = {
@@ -198,6 +205,10 @@ class Worker:
             )
             self._ready.set()
             await _first_of(self._stopping, *background)
+            if failure := next(filter(None, (task.exception() for task in background if task.done())), None):
+                # In `async with`, it is not raised until the block ends, which may be days later.
+                log.error("worker.failed", extra={"detail": one_line(describe(first_cause(failure)))})
+                self._ready.clear()
             log.info("worker.draining", extra={"steps": len(self._slots.busy), "grace": self._grace})
             self._fetcher.stop()
             self._slots.is_draining = True
@@ -214,6 +225,7 @@ class Worker:
         for failure in await asyncio.gather(*background, return_exceptions=True):
             if isinstance(failure, Exception):
                 raise first_cause(failure)
+        self._ready.clear()
         log.info("worker.stopped")
 
     async def _drain(self, fetching: asyncio.Task[None]) -> None:

@@ -21,7 +21,7 @@ from stepfleet.worker.attempt import Attempt
 from stepfleet.worker.journal import Hold
 from stepfleet.worker.model_call import explain, send
 from stepfleet.worker.planning import plan_by_count, plan_for, plan_unaided
-from stepfleet.worker.waiting import delay
+from stepfleet.worker.waiting import after_hold, delay
 
 _ASK = (
     "This run is being stopped ({reason}). Call no tools. Give your best answer so far, and say what is still missing."
@@ -43,6 +43,8 @@ async def wrap_up(attempt: Attempt, breaker: Breaker) -> Outcome | None:
             note_unbilled(thread, "not_sent", why, attempt.now())
         return None
     if isinstance(sent, Hold):
+        if sent.in_line:
+            return after_hold(attempt, sent)
         left = attempt.seconds_left()
         if not sent.provider and (left is None or sent.seconds + 0.5 < left):
             return delay(attempt, sent.seconds + 0.25)

@@ -1,3 +1,6 @@
+from functools import partial
+from urllib.parse import quote
+
 import pytest
 
 from stepfleet.core.text import cut, describe, one_line, printable, redact, storable
@@ -36,3 +39,15 @@ def test_a_cut_fits_and_splits_no_character(limit):
     short = cut("🙂" * 1000, limit)
     assert len(short.encode()) <= limit
     assert short.startswith("🙂") and short.endswith("🙂") and "truncated" in short
+
+
+@pytest.mark.parametrize("value", ["hunter2-abc\n", "hunter2\\abc", "hunter2+a/b==", "--KEY--\nhunter2\n--END--"])
+@pytest.mark.parametrize("spell", [str, str.strip, repr, quote, partial(quote, safe="")])
+def test_a_secret_is_taken_out_however_it_is_spelt(value, spell, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", value)
+    assert "hunter2" not in redact(f"sent {spell(value)}")
+
+
+def test_a_port_is_not_taken_for_a_password():
+    url = "https://shop.example:8443/users/bob@example.com"
+    assert redact(f"{url} redis://ann:123/x@db") == f"{url} redis://ann:***@db"

@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from stepfleet import Agent, Budgets, ConfigError, ModelError, Price, ScriptedModel, ToolCall, tool
+from stepfleet.queue import caps
 from stepfleet.testing import eventually
 from stepfleet.testing.stand_in.script import Drop, FullReply, Hang, HttpError
 from tests.guards.kit import SO_FAR, entries, errors, forever, look, only, results, saying, scripted, wander
@@ -152,7 +153,7 @@ async def test_a_successor_charges_the_call_that_was_in_flight(client, serve, se
 
 async def test_a_dollar_budget_on_an_unpriced_model_is_refused_at_start(serve, stand_in):
     """Field failure 25."""
-    with pytest.raises(ConfigError, match=r"no known price; give the Agent price=Price\("):
+    with pytest.raises(ConfigError, match=r"no known price; .*give the Agent price=Price\("):
         await serve(Agent("agent", stand_in.model("claude-unheard-of"))).run()
 
 
@@ -221,8 +222,14 @@ async def test_time_parked_for_a_person_is_free(client, serve, settled):
         assert (await settled(parked.id)).stop_reason == "finished"
 
 
-async def test_a_run_that_a_rate_limit_holds_past_its_deadline_ends(client, play):
-    await client.set_rate_limit("scripted", requests=1)
+async def test_a_run_that_a_cap_holds_past_its_deadline_ends(client, play, monkeypatch):
+    verdicts = iter(["free"])
+
+    async def always_reserved(*_):
+        return next(verdicts, "wait")
+
+    monkeypatch.setattr(caps, "reserve", always_reserved)
+    await client.set_cap(None, 1)
     run = await play(scripted(wander, budgets=only(max_seconds=1)))
     assert (run.stop_reason, run.usage.steps) == ("time_budget", 1)
     assert run.usage.seconds < 30

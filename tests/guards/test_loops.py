@@ -156,7 +156,8 @@ def test_identical_calls_in_one_turn_are_one_use(plain):
 
 
 def test_a_warning_goes_to_the_repeated_calls_of_a_batch_in_any_order():
-    run = Played([[BUILD, TEST], [TEST, ("job", "", "pending"), BUILD]], polling={"job"})
+    poll = ("job", "", "pending")
+    run = Played([[BUILD, TEST, poll], [TEST, poll, BUILD]], polling={"job"})
     assert set(run.verdicts[1].warnings) == {0, 2}
 
 
@@ -170,8 +171,13 @@ def test_a_polling_tool_is_no_loop_and_hides_none():
     """Field failure 17."""
     pending = ("job", 1, "pending")
     run = Played([pending] * 15 + [("job", 1, "done")], polling={"job"})
-    assert (run.outcome, run.state) == (([], None), LoopState())
-    assert Played([turn for n in range(5) for turn in [BUILD, ("job", 1, f"{n}%")]], polling={"job"}).stopped == 5
+    assert (run.outcome, run.state.seen) == (([], None), b"")
+    assert Played([pending, BUILD] * 5, polling={"job"}).stopped == 6
+
+
+def test_a_poll_with_news_is_progress():
+    turns = [turn for n in range(10) for turn in [("sleep", 5, "ok"), ("job", 1, f"{n}0%")]]
+    assert Played(turns, polling={"job"}).outcome == ([], None)
 
 
 def test_a_call_that_the_fleet_interrupted_is_no_repeat_but_a_denied_one_is():

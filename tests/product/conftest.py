@@ -1,5 +1,7 @@
 import pytest
 
+from stepfleet.queue.address import parse_address
+from stepfleet.queue.store import Store
 from stepfleet.testing import LocalCluster
 
 
@@ -20,3 +22,11 @@ def any_url(request):
     if request.param == "one server":
         return request.getfixturevalue("redis_url")
     return f"{request.getfixturevalue('cluster').url}?namespace={request.node.originalname[-60:]}"
+
+
+@pytest.fixture
+async def store(redis_url):
+    opened = Store(parse_address(redis_url))
+    await opened.open(10)
+    yield opened
+    await opened.close()

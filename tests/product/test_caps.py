@@ -17,23 +17,15 @@ from stepfleet import (
     tool,
 )
 from stepfleet.queue import caps
-from stepfleet.queue.address import parse_address
 from stepfleet.queue.scripts import script
-from stepfleet.queue.store import Store
 from stepfleet.testing import FaultProxy, StandIn, eventually
+from stepfleet.worker import admission
 from tests.product.agents import ROOT, echo, gated, looker, stalling
 
 pytestmark = pytest.mark.anyio
 CALL = Decimal("0.0008")
 DAY = 86_400
-
-
-@pytest.fixture
-async def store(redis_url):
-    opened = Store(parse_address(redis_url))
-    await opened.open(10)
-    yield opened
-    await opened.close()
+EXPIRIES = "{stepfleet:control}:hold_expiries"
 
 
 async def run_all(client, agent, count, tenant):
@@ -259,3 +251,20 @@ async def test_a_worker_that_loses_its_lease_leaves_no_money_reserved(client, se
             return await money(client) == (CALL, 0)
 
         await eventually(it_is_written_off)
+
+
+async def test_an_orphaned_hold_expires_and_a_slow_calls_is_renewed(client, serve, store, raw, monkeypatch):
+    """A worker can thaw after its run has ended, reserve, and die. No successor is left to settle that."""
+    monkeypatch.setattr(admission, "HOLD_SECONDS", 3)
+    agent, gate, _ = gated()
+    await client.set_cap("acme", CALL * 3)
+    async with serve(agent):
+        slow = await client.submit("gated", "Go.", tenant="acme")
+        await eventually(lambda: one_call_is_reserved(client))
+        assert await caps.reserve(store, "orphan", "call", CALL, "acme", 3) == "held"
+        # The slow call's hold is the older, so without renewal it would have expired by now too.
+        await eventually(lambda: raw.zscore(EXPIRIES, "orphan") < store.now() * 1000)
+        assert await caps.reserve(store, "next", "call", CALL, "acme", 60) == "held"
+        assert await money(client) == (CALL, 2 * CALL)
+        gate.set()
+        await client.wait(slow, 30)

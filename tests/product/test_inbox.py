@@ -5,7 +5,7 @@ from zlib import crc32
 
 import pytest
 
-from stepfleet import Worker
+from stepfleet import RedisUnavailable, Worker
 from stepfleet.testing import eventually
 from tests.product.agents import echo
 
@@ -38,6 +38,7 @@ async def test_a_malformed_entry_is_set_aside_whole_with_its_reason(client, serv
         ({b"task": b"hello"}, "no field named json"),
         ({b"json": b"{'agent': 'echo'}"}, "malformed"),
         ({b"json": b'{"agent": "echo", "task": "\xff"}'}, "Invalid UTF-8"),
+        ({b"json": b'{"agent": "echo", "task": "hi", "budgets": {"max_tokens": 1%s}}' % (b"0" * 400)}, "max_tokens"),
         ({b"json": b"[]"}, "Expected `object`"),
         ({b"json": b'{"agent": "echo"}'}, "missing required field `task`"),
         ({b"json": b'{"agent": "echo", "task": "hi", "prio": 1}'}, "unknown field `prio`"),
@@ -93,3 +94,14 @@ async def test_an_inbox_written_with_the_wrong_command_stops_no_worker(client, s
     raw.lpush(INBOX, '{"agent": "echo", "task": "hello"}')
     async with serve(echo):
         assert (await client.wait(await client.submit("echo", "hello"), 30)).answer == "re: hello"
+
+
+async def test_a_good_entry_is_kept_when_the_worker_may_not_submit_it(client, redis_url, raw):
+    raw.execute_command("ACL", "SETUSER", "narrow", "on", ">password", "~*", "&*", "+@all", "-rpush")
+    raw.xadd(INBOX, {"json": '{"agent": "echo", "task": "hello"}'})
+    try:
+        with pytest.raises(RedisUnavailable, match="denies this user"):
+            await Worker(echo, redis_url.replace("//", "//narrow:password@")).run()
+    finally:
+        raw.acl_deluser("narrow")
+    assert (raw.xlen(INBOX), raw.xlen(REJECTED)) == (1, 0)

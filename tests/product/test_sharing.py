@@ -1,17 +1,16 @@
 """Fairness between tenants, and rate limits shared by the fleet."""
 
 import asyncio
+from uuid import uuid4
 
 import pytest
 
-from stepfleet import Agent, Client, InvalidInput, ScriptedModel, Submission, Worker
+from stepfleet import Agent, Client, InvalidInput, ScriptedModel, Submission, ToolCall, Worker
 from stepfleet.core.model import Reply
 from stepfleet.core.usage import TokenCount
 from stepfleet.queue import rate_limits
-from stepfleet.queue.address import parse_address
-from stepfleet.queue.store import Store
 from stepfleet.testing import eventually
-from tests.product.agents import echo, gated
+from tests.product.agents import echo, gated, looker, lookup
 
 pytestmark = pytest.mark.anyio
 
@@ -70,21 +69,67 @@ async def test_tokens_that_a_call_did_not_use_are_given_back(client, serve):
             assert (await client.wait(await client.submit("a", "hello"), 20)).usage.tokens == 65
 
 
-async def test_a_take_or_a_correction_sent_twice_counts_once(client, redis_url):
+async def test_a_take_or_a_correction_sent_twice_counts_once(client, store):
     await client.set_rate_limit("model", tokens=100)
-    store = Store(parse_address(redis_url))
-    await store.open(10)
-    try:
-        # As a pipeline is sent again after a lost reply: the repeat does not come straight after its original.
-        assert [await rate_limits.take(store, "model", call, 50) for call in "abab"] == [0, 0, 0, 0]
-        for call in "abab":
-            await rate_limits.give_back(store, "model", call, 0, 20)
-        assert await rate_limits.take(store, "model", "c", 75) > 0
-        assert await rate_limits.take(store, "model", "d", 40) == 0
-        await rate_limits.give_back(store, "model", "d", 0, -100)
-        assert await rate_limits.take(store, "model", "e", 1) == rate_limits.LONGEST_WAIT
-    finally:
-        await store.close()
+    # As a pipeline is sent again after a lost reply: the repeat does not come straight after its original.
+    assert [await rate_limits.take(store, "model", run, "call", 50) for run in "abab"] == [0, 0, 0, 0]
+    for run in "abab":
+        await rate_limits.give_back(store, "model", run, "call", 0, 20)
+    assert await rate_limits.take(store, "model", "c", "call", 40) == 0
+    assert await rate_limits.take(store, "model", "d", "call", 35) > 0
+
+
+async def test_calls_go_in_the_order_that_they_asked_and_looking_again_takes_no_more(client, store):
+    await client.set_rate_limit("model", tokens=1000)
+
+    async def may_go(run, tokens):
+        return await rate_limits.take(store, "model", run, uuid4().hex, tokens) == 0
+
+    for run in "ab":
+        assert await rate_limits.take(store, "model", run, "call", 500) == 0
+    for _ in range(3):
+        assert [await may_go("large", 900), await may_go("small", 90)] == [False, False]
+    await rate_limits.give_back(store, "model", "a", "call", 0, 500)
+    assert not await may_go("small", 90)
+    await rate_limits.give_back(store, "model", "b", "call", 0, 500)
+    assert [await may_go("large", 900), await may_go("small", 90), await may_go("late", 500)] == [True, True, False]
+
+
+async def test_a_call_larger_than_a_minutes_worth_goes_and_leaves_a_debt(client, store):
+    await client.set_rate_limit("model", tokens=100)
+    assert await rate_limits.take(store, "model", "a", "call", 500) == 0
+    assert await rate_limits.take(store, "model", "b", "call", 1) == rate_limits.LONGEST_WAIT
+
+
+async def test_under_a_binding_limit_begun_runs_finish_and_the_rest_stay_in_the_backlog(client, serve, store):
+    def script(turn):
+        calls.append(turn.task)
+        return ToolCall("lookup", {"key": turn.step}) if turn.step < 4 else "Done."
+
+    calls = []
+    await client.set_rate_limit("scripted", requests=1200)
+    await asyncio.gather(*(rate_limits.take(store, "scripted", str(run), "call", 0) for run in range(1220)))
+    run_ids = await client.submit_many(Submission("a", str(number)) for number in range(500))
+    submitted_by = (await client.snapshot()).at
+    async with serve(Agent("a", ScriptedModel(script), tools=[lookup])):
+        runs = [await client.wait(each, 60) for each in run_ids[:12]]
+        snapshot = await client.snapshot()
+    assert {(run.stop_reason, run.usage.steps) for run in runs} == {("finished", 5)}
+    assert len(set(calls)) < 100 and max(map(int, calls)) < 100
+    assert snapshot.agents["a"].oldest_waiting_seconds >= snapshot.at - submitted_by - 0.1
+
+
+async def test_waiting_for_a_rate_limit_is_not_charged_to_the_time_budget(client, serve):
+    await client.set_rate_limit("scripted", requests=1)
+    async with serve(looker):
+        run_id = await client.submit("looker", "hello")
+
+        async def waits():
+            return "rate limit" in (await client.get(run_id)).detail
+
+        await eventually(waits)
+    thread = await client.thread(run_id)
+    assert (thread.usage.steps, thread.head.clock_at) == (1, None)
 
 
 @pytest.mark.parametrize("limit", [{"requests": 0}, {"tokens": -1}, {"tokens": 1.5}])

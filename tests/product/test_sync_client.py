@@ -121,3 +121,15 @@ heavy = ("anthropic", "genai_prices", "prometheus_client", "stepfleet.worker", "
 print(*(name for name in sys.modules if name.startswith(heavy)))
 """
     assert python(code, redis_url) == []
+
+
+def test_a_thread_can_connect_by_name_after_the_main_thread_has_returned(redis_url):
+    code = """
+import sys, threading
+from stepfleet import SyncClient
+def late():
+    threading.main_thread().join()
+    print(SyncClient(sys.argv[1]).submit("echo", "hello", run_id="late"))
+threading.Thread(target=late).start()
+"""
+    assert python(code, redis_url.replace("127.0.0.1", "localhost")) == ["late"]

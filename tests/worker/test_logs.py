@@ -1,14 +1,15 @@
 """What a worker writes down, and what it must not."""
 
+import asyncio
 import json
 import logging
 
 import pytest
 
-from stepfleet import Client
+from stepfleet import Agent, Client, RedisUnavailable, ScriptedModel, Worker, run
 from stepfleet.testing import LocalServer, eventually
 from stepfleet.worker.logs import Formatter
-from tests.worker.checks import finished, scrape
+from tests.worker.checks import finished, logged, scrape
 from tests.worker.rig import call, plan
 
 pytestmark = pytest.mark.anyio
@@ -60,3 +61,31 @@ def test_a_line_stays_one_printable_line_whatever_a_tool_logs(style):
 def test_values_keep_their_types_beside_one_that_is_redacted():
     line = json.loads(Formatter("json").format(record("sent", tries=3, to=["a"], headers={"auth": "Bearer abc"})))
     assert (line["tries"], line["to"], line["headers"]) == (3, ["a"], "{'auth': 'Bearer ***'}")
+
+
+async def test_a_programs_own_handlers_get_a_traceback_without_its_secrets(caplog):
+    key = "sk-ant-abc123"
+
+    def script(turn):
+        raise RuntimeError(f"refused {key}")
+
+    await run(Agent("a", ScriptedModel(script)), "Go.")
+    assert "Traceback" in caplog.text and "refused ***" in caplog.text and "abc123" not in caplog.text
+
+
+@pytest.mark.parametrize("cut", ["every connection", "only new ones"])
+async def test_a_worker_whose_password_is_revoked_says_so_at_once(caplog, cut):
+    """The heartbeat connects at the first step, so it can be refused while all else still works."""
+    agent = Agent("a", ScriptedModel(lambda turn: asyncio.Event().wait()))
+    with LocalServer() as server, server.client() as admin:
+        admin.execute_command("ACL", "SETUSER", "w", "on", ">password", "~*", "&*", "+@all")
+        worker = Worker(agent, server.url.replace("//", "//w:password@"), grace=0)
+        with pytest.raises(RedisUnavailable, match="refused the user name or password"):
+            async with worker, Client(server.url) as client:
+                admin.execute_command("ACL", "SETUSER", "w", "<password")
+                if cut == "every connection":
+                    admin.client_kill_filter(user="w")
+                await client.submit("a", "Go.")
+                await eventually(lambda: not worker.is_ready)
+                (failed,) = logged(caplog, "worker.failed")
+    assert "refused the user name or password" in failed.detail

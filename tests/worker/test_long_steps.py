@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 import pytest
 
@@ -59,10 +60,9 @@ async def test_a_worker_that_is_stuck_for_good_lets_its_runs_go(client, spawn, s
         return "late"
 
     monkeypatch.setattr(worker_module, "STUCK_SECONDS", 1.0)
-    stuck = []
-    async with serve(rig.make_agent(tools=[hog, rig.quick]), lease=1, on_stuck=lambda: stuck.append(True)):
+    async with serve(rig.make_agent(tools=[hog, rig.quick]), lease=1, on_stuck=sys.exit):
         await client.submit("rig", plan("r", [call("hog", "slow")], [call("quick", "next")]), run_id="r")
         await finished(client, "r")
-    assert stuck and logged(caplog, "worker.stuck")[0].tool == "hog"
+    assert logged(caplog, "worker.on_stuck_raised") and logged(caplog, "worker.stuck")[0].tool == "hog"
     assert noted("start", "next")[0][0] != str(os.getpid())
     assert "outcome_unknown" in results(await client.thread("r"))[0]

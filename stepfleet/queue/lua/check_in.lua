@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
 -- A worker says that it is alive until `alive_for` milliseconds from now. With `prune`, it forgets those that are not,
 -- and any breaker that no run has come to probe, which would otherwise stay open, and page, for ever.
--- Returns: the partition count, the models' breakers, the models with a rate limit, and the inbox's length.
-local layout, workers, breakers, limits, inbox = unpack(KEYS)
+-- Returns: the partition count, the models' breakers, their rate limits and allowances, and the inbox's length.
+local layout, workers, breakers, limits, buckets, inbox = unpack(KEYS)
 local name, info, alive_for, partitions, prune = unpack(ARGV)
 -- include now
 local BREAKER_FADES = 180000
@@ -24,6 +24,7 @@ end
 return {
   tonumber(redis.call('HGET', layout, 'partitions')),
   redis.call('HGETALL', breakers),
-  redis.call('HKEYS', limits),
+  redis.call('HGETALL', limits),
+  redis.call('HGETALL', buckets),
   tonumber(redis.pcall('XLEN', inbox)) or 0, -- Other programs write this key, and one may have made it a list.
 }
