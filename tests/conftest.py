@@ -1,4 +1,5 @@
 import os
+import signal
 
 pytest_plugins = ["stepfleet.testing.fixtures"]
 
@@ -8,3 +9,6 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ["ANTHROPIC_BASE_URL"] = "http://127.0.0.1:1"
 os.environ["STEPFLEET_REDIS"] = "redis://127.0.0.1:1"
+
+# A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
