@@ -60,7 +60,7 @@ class Injector:
             if worker.exit_code == Exit.REDIS and not worker.was_ready:
                 self.workers[number] = self._start()
             elif worker.exit_code is not None:
-                raise RuntimeError(f"a worker exited by itself, with code {worker.exit_code}")
+                raise RuntimeError(f"a worker exited by itself, with code {worker.exit_code}:\n{worker.last_errors}")
 
     def close(self) -> None:
         for worker in self.workers:

@@ -25,6 +25,12 @@ class ForkedWorker:
         )
 
     @property
+    def last_errors(self) -> str:
+        """From the log that all the workers share."""
+        lines = self._log.read_text().splitlines()
+        return "\n".join([line for line in lines if "error" in line.lower()][-5:])
+
+    @property
     def exit_code(self) -> int | None:
         return self._process.exitcode
 

@@ -45,6 +45,8 @@ class Slot:
         self.tag = f"{{{tag}}}"
         self.number: int = key_slot(self.tag.encode())
         self.keys: dict[str, bytes] = {name: f"{self.tag}:{name}".encode() for name in names}
+        self.absent_key = f"{self.tag}:absent".encode()
+        """Never written."""
 
 
 class Control(Slot):

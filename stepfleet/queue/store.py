@@ -100,6 +100,10 @@ class Store:
         """Run `lua/<verb>.lua`."""
         lua, named = script(verb, when_full), slot.keys
         keys = (*run_keys, *[named[name] for name in lua.key_names], *more_keys)
+        if self.address.mode == "cluster":
+            # On a migrating slot, Redis starts a script whose keys all exist, and fails it halfway if it touches one
+            # that it has just emptied. With a key that is always missing, the answer is TRYAGAIN before any write.
+            keys = (*keys, slot.absent_key)
         command = (b"EVALSHA", lua.sha, len(keys), *keys, *args)
         return self.wire.call(slot.number, command, source=lua.source, replicated=replicated, patience=patience)
 

@@ -4,8 +4,11 @@ import pytest
 
 from stepfleet import Client, StopReason, Worker
 from stepfleet.core.errors import ConfigError, RedisUnavailable
+from stepfleet.queue.address import parse_address
 from stepfleet.queue.doctor import examine
 from stepfleet.queue.keys import Partition, partition_of
+from stepfleet.queue.store import Store
+from stepfleet.queue.wire import Unreachable
 from stepfleet.testing import LocalCluster, WorkerProcess, eventually
 from tests.queue.relay import ROOT, Relay, counters, results_of, submit
 
@@ -73,6 +76,35 @@ async def test_slots_migrate_under_load(cluster):
             await moving
         relay.gate.set()
         await relay.assert_each_ran_once(client, run_ids)
+
+
+async def test_no_script_starts_on_a_slot_that_is_migrating(cluster):
+    """All the keys are there, so Redis would start it. It would then fail halfway, on the backlog that it emptied."""
+    first, last = [each for each in map(str, range(200)) if partition_of(each, 16) == 0][:2]
+    slot = slot_of(first)
+    source = cluster.owner(slot).client()
+    other = next(node for node in cluster.nodes if node is not cluster.owner(slot)).client()
+    async with Client(cluster.url) as client:
+        for run_id in (first, last):
+            await client.submit("relay", run_id, run_id=run_id)
+    store = Store(parse_address(cluster.url, None))
+    await store.open(patience=0)
+    lane = store.lane("relay", 0)
+
+    async def take_one():
+        entries, *_ = await store.run("take", lane, "worker/1000", "relay", 1, 1)
+        return [fields[1].decode() for _, fields in entries]
+
+    try:
+        assert await take_one() == [first]
+        source.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", other.execute_command("CLUSTER MYID"))
+        with pytest.raises(Unreachable):
+            await take_one()
+        source.execute_command("CLUSTER SETSLOT", slot, "STABLE")
+        assert await take_one() == [last]
+    finally:
+        source.execute_command("CLUSTER SETSLOT", slot, "STABLE")
+        await store.close()
 
 
 async def test_nodes_that_redirect_to_each_other_give_an_error_and_no_spin(cluster):

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- For a run whose key holds something other than a hash. That value moves, whole, to the key that comes last in KEYS,
+-- For a run whose key holds something other than a hash. That value moves, whole, to the key after the named ones,
 -- and a run that has ended as crashed takes its place. A worker that still held the run loses its lease.
 local run, log, stream, timers, expiries, approvals, handoffs, active, ended, kept, stats, settings, finished =
   unpack(KEYS)
@@ -10,7 +10,7 @@ local agent, run_channel, run_id, channel, cause, result, entry = unpack(ARGV)
 
 if type(redis.pcall('HGET', run, 'state')) ~= 'table' then return 'sound' end
 
-redis.call('RENAME', run, KEYS[#KEYS])
+redis.call('RENAME', run, KEYS[14])
 remove(entry)
 redis.call('HSET', run, 'agent', agent, 'seq', 0, 'aside', cause)
 redis.call('ZREM', approvals, run_id)

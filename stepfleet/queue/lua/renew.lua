@@ -6,7 +6,7 @@ local stream = unpack(KEYS, 1, 1)
 local consumer = ARGV[1]
 
 local verdicts = {}
-for i = 2, #KEYS do
+for i = 2, (#ARGV + 1) / 2 do
   local token, delivered = ARGV[i * 2 - 2], ARGV[i * 2 - 1]
   local lease, leased, cancel = unpack(redis.pcall('HMGET', KEYS[i], 'lease', 'entry', 'cancel')) -- One bad key loses no other.
   local renewed = redis.pcall('XCLAIM', stream, 'workers', consumer, 0, lease == token and leased or delivered, 'JUSTID')
