@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from stepfleet.cli import main
+from tests.clock import next_millisecond
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,5 +56,6 @@ def ended(client):
     async def submit(agent="support", **tasks):
         for run_id, task in tasks.items():
             await client.wait(await client.submit(agent, task, run_id=run_id), 60)
+            await next_millisecond()
 
     return submit

@@ -11,6 +11,7 @@ from stepfleet import Agent, Budgets, ModelError, ScriptedModel, Thread
 from stepfleet.core import trace
 from stepfleet.testing import eventually
 from tests.cli.agents import NASTY, strict, support
+from tests.clock import next_millisecond
 
 pytestmark = pytest.mark.anyio
 
@@ -113,6 +114,7 @@ async def test_no_command_lets_a_runs_text_act_on_the_terminal(cli, client, ende
 async def test_runs_filters(cli, client, ended):
     await ended(good="hello", stuck="loop", parked="refund 1")
     await client.wait(await client.submit("support", "wander", run_id="short", budgets=Budgets(max_steps=1)), 60)
+    await next_millisecond()
     await client.submit("nobody", "hello", run_id="queued")
 
     async def listed(flags):

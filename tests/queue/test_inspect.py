@@ -5,6 +5,7 @@ import pytest
 from stepfleet import Budgets, Client
 from stepfleet.core.errors import InvalidInput
 from stepfleet.testing import eventually
+from tests.clock import next_millisecond
 from tests.queue.relay import Relay, counters, submit
 
 pytestmark = pytest.mark.anyio
@@ -20,6 +21,7 @@ async def mixed(redis_url, serve):
     relay, gated, slow = Relay(), Relay(name="gated", approval=True), Relay(name="slow")
     async with Client(f"{redis_url}?partitions=3") as client, serve(relay.agent, gated.agent, slow.agent, grace=0):
         await client.wait(await client.submit("relay", "task", run_id="finished"), 30)
+        await next_millisecond()
         await client.wait(await client.submit("relay", "task", run_id="stopped", budgets=Budgets(max_steps=1)), 30)
         await client.wait(await client.submit("gated", "task", run_id="parked"), 30)
         await client.submit("relay", "task", run_id="delayed", delay=600)
