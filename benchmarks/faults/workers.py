@@ -72,7 +72,7 @@ def _take_out_lease_checks() -> None:
     build = scripts.Script.__init__
 
     def build_without_checks(self, source):
-        build(self, source.replace("if lease ~= token then", "if false then").replace("'lost'", "'held'"))
+        build(self, source.replace("if lease ~= token", "if false").replace("'lost'", "'held'"))
 
     scripts.Script.__init__ = build_without_checks
     scripts.script.cache_clear()

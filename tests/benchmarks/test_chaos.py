@@ -37,4 +37,5 @@ def test_the_checker_fails_when_the_lease_check_is_taken_out():
     code, report = chaos("--without-lease-check", "--faults", "15", "--patience", "10")
 
     assert code == 1
-    assert report["violations"]["unsafe tool started twice"] + report["violations"]["step committed twice"] > 0
+    assert report["violations"]["unsafe tool started twice"] > 0
+    assert report["violations"]["step committed twice"] > 0
