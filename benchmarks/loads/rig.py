@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from peers.workload import TASK
+
 from loads.agent import script
 from stepfleet import Client, Submission
 from stepfleet.testing import LocalServer, StandIn, WorkerProcess
@@ -48,8 +50,7 @@ class Rig:
 
     async def submit(self, runs: int, *, spread: float = 0) -> list[str]:
         """`spread` seconds keeps the runs from moving in step, as real ones do not."""
-        task = "Read every page, then answer."
-        return await self.client.submit_many(Submission("w", task, delay=spread * n / runs) for n in range(runs))
+        return await self.client.submit_many(Submission("w", TASK, delay=spread * n / runs) for n in range(runs))
 
     async def steps(self) -> int:
         agent = (await self.client.snapshot()).agents.get("w")

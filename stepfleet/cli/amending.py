@@ -61,7 +61,7 @@ async def resume(
         if (name := BUDGET_OF.get(run.stop_reason or "")) and not (run.next_run_id or run.evaluation_case):
             old, new = getattr(run.budgets, name, None), getattr(raised or run.budgets, name, None)
             if old is not None and new is not None and new <= old:
-                flag = f"--{name.replace('_', '-')}"
+                flag = options.flag_of(name)
                 raise WrongState(f"run {run_id} would stop for {run.stop_reason} again; give {flag} above {old}")
         run = await client.resume(run_id, raised)
         if wait:

@@ -1,6 +1,8 @@
 """Commands that hold the fleet back: pause, unpause, cap and limit."""
 
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from typing import TypeVar
 
 import click
 
@@ -10,7 +12,9 @@ from stepfleet.cli.output import command, percent, write, write_json, write_tabl
 from stepfleet.core.money import show_usd
 from stepfleet.queue.caps import Cap, Period
 from stepfleet.queue.client import Client
+from stepfleet.queue.rate_limits import RateLimit
 
+T = TypeVar("T")
 _PERIODS = click.Choice(["day", "month"])
 _whose = options.together(
     click.argument("tenant", required=False),
@@ -28,7 +32,7 @@ async def pause(client: Client, agent: str | None) -> None:
         return write(f"paused the fleet; `{command('unpause')}` lifts that")
     write(f"paused agent {agent}; `{command('unpause', agent)}` lifts that")
     if agent not in (known := (await client.snapshot()).agents):
-        say(f"warning: this fleet has no agent {agent} yet; it has {', '.join(known) or 'none'}")
+        _warn_of_unknown(agent, known)
 
 
 @click.command(epilog=exit_codes(failed="the whole fleet is paused, so the agent still is"))
@@ -41,7 +45,7 @@ async def unpause(client: Client, agent: str | None) -> int | None:
         return write("lifted every pause, and closed every breaker")
     known = (await client.snapshot()).agents
     if agent not in known:
-        say(f"warning: this fleet has no agent {agent} yet; it has {', '.join(known) or 'none'}")
+        _warn_of_unknown(agent, known)
     elif known[agent].held == "paused":
         say(f"error: agent {agent} is still held, since the whole fleet is paused; `{command('unpause')}` lifts that")
         return Exit.FAILED
@@ -70,13 +74,7 @@ async def set_cap(client: Client, tenant: str | None, fleet: bool, usd: Decimal,
 @options.with_client
 async def list_caps(client: Client, as_json: bool) -> None:
     """List the caps, with what is spent and reserved."""
-    if not (caps := await client.caps()):
-        say("no caps are set")
-    elif as_json:
-        for each in caps:
-            write_json(each)
-    else:
-        write_table(CAP_COLUMNS, map(cap_row, caps))
+    _list("caps", await client.caps(), CAP_COLUMNS, cap_row, as_json)
 
 
 @cap.command("remove", epilog=exit_codes(not_found="no such cap"))
@@ -121,16 +119,7 @@ async def set_limit(client: Client, model: str, requests: int | None, tokens: in
 @options.with_client
 async def list_limits(client: Client, as_json: bool) -> None:
     """List the limits."""
-    if not (limits := await client.rate_limits()):
-        say("no limits are set")
-    elif as_json:
-        for each in limits:
-            write_json(each)
-    else:
-        rows = [
-            [each.model, *(f"{most:,}" if most else "-" for most in (each.requests, each.tokens))] for each in limits
-        ]
-        write_table(("MODEL", ">REQUESTS/MIN", ">TOKENS/MIN"), rows)
+    _list("limits", await client.rate_limits(), ("MODEL", ">REQUESTS/MIN", ">TOKENS/MIN"), _limit_row, as_json)
 
 
 @limit.command("remove", epilog=exit_codes(not_found="no such limit"))
@@ -151,6 +140,24 @@ CAP_COLUMNS = ("CAP ON", "PER", ">CAP", ">SPENT", ">RESERVED", ">USED")
 def cap_row(cap: Cap) -> list[str]:
     used = percent(float(cap.spent / cap.usd) if cap.usd else None)
     return [cap.tenant or "(fleet)", cap.per, *map(show_usd, (cap.usd, cap.spent, cap.reserved)), used]
+
+
+def _limit_row(limit: RateLimit) -> list[str]:
+    return [limit.model, *(f"{most:,}" if most else "-" for most in (limit.requests, limit.tokens))]
+
+
+def _list(what: str, items: list[T], columns: Sequence[str], row: Callable[[T], list[str]], as_json: bool) -> None:
+    if not items:
+        say(f"no {what} are set")
+    elif as_json:
+        for each in items:
+            write_json(each)
+    else:
+        write_table(columns, map(row, items))
+
+
+def _warn_of_unknown(agent: str, known: Iterable[str]) -> None:
+    say(f"warning: this fleet has no agent {agent} yet; it has {', '.join(known) or 'none'}")
 
 
 def _owner(tenant: str | None, fleet: bool) -> str:

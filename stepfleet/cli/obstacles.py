@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
-from difflib import get_close_matches
 
 from stepfleet.cli.exits import say
-from stepfleet.cli.output import command
+from stepfleet.cli.output import command, did_you_mean
 from stepfleet.core.errors import StepfleetError
 from stepfleet.core.snapshot import FleetSnapshot, ModelBreaker
 from stepfleet.queue.client import Client
@@ -18,7 +17,7 @@ def agent_obstacles(fleet: FleetSnapshot, name: str) -> Iterator[str]:
     agent = fleet.agents.get(name)
     if not (agent and agent.workers):
         served = {each for worker in fleet.workers for each in worker.agents}
-        nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(name, served, 1))
+        nearest = did_you_mean(name, served)
         yield f"no worker serves agent {name}{nearest}; its runs wait for `{command('worker', 'MODULE:AGENT')}`"
     if agent and agent.held == "paused":
         yield f"agent {name} is paused, so its new runs wait; lift that with `{command('unpause', name)}`"

@@ -54,9 +54,12 @@ def amount(text: str) -> Any:
 
 
 # The client reads these two variables itself, so that a namespace in the URL wins here as it does in Python.
+namespace_option = click.option(
+    "--namespace", metavar="NAME", help="[env var: STEPFLEET_NAMESPACE; default: stepfleet]"
+)
 connection = together(
     click.option("--redis", metavar="URL", help="[env var: STEPFLEET_REDIS; default: redis://localhost:6379]"),
-    click.option("--namespace", metavar="NAME", help="[env var: STEPFLEET_NAMESPACE; default: stepfleet]"),
+    namespace_option,
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
 
@@ -82,6 +85,10 @@ def with_client(command: Callable[..., Awaitable[int | None]]) -> Callable[..., 
     return run
 
 
+def flag_of(budget: str) -> str:
+    return f"--{budget.replace('_', '-')}"
+
+
 def _budget(name: str, parse: Callable[[str], object], metavar: str, show_default: bool) -> Callable[[Any], Any]:
     """Commands get `budgets`, a dict of the flags that were given, since `None` is itself a value."""
 
@@ -94,8 +101,7 @@ def _budget(name: str, parse: Callable[[str], object], metavar: str, show_defaul
             raise click.BadParameter(f"{error}; none switches this budget off") from None
 
     otherwise = f"Left out beside another: {getattr(Budgets(), name)}." if show_default else "Left out: the run's own."
-    flag = f"--{name.replace('_', '-')}"
-    return click.option(flag, metavar=f"{metavar}|none", callback=collect, expose_value=False, help=otherwise)
+    return click.option(flag_of(name), metavar=f"{metavar}|none", callback=collect, expose_value=False, help=otherwise)
 
 
 def budget_flags(*, new_run: bool) -> Callable[[F], F]:

@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
@@ -123,6 +124,10 @@ def spent(usage: Usage) -> str:
     if usage.unpriced_calls:
         money += f" and {count(usage.unpriced_calls, 'unpriced call')}"
     return f"{count(usage.steps, 'step')}, {usage.tokens:,} tokens, {money}, {span(usage.seconds)}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return "".join(f" (did you mean {match}?)" for match in get_close_matches(name, known, 1))
 
 
 def count(number: int, noun: str) -> str:

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from stepfleet.cli.exits import Exit, say
 from stepfleet.cli.obstacles import watching
+from stepfleet.cli.options import flag_of
 from stepfleet.cli.output import command, console, json_line, run_fields, spent, status, styled, write, write_json
 from stepfleet.cli.task_file import Line
 from stepfleet.core.errors import RunNotFound, UnreadableCheckpoint
@@ -40,7 +41,7 @@ def next_moves(run: Run) -> list[str]:
     if run.stop_reason is None or run.stop_reason.is_success or run.evaluation_case:
         return []
     if budget := BUDGET_OF.get(run.stop_reason):
-        return [command("resume", run.run_id, f"--{budget.replace('_', '-')}", "MORE")]
+        return [command("resume", run.run_id, flag_of(budget), "MORE")]
     return [command("resume", run.run_id)]
 
 

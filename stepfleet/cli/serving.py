@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from stepfleet.cli.exits import Exit, exit_codes, say
-from stepfleet.cli.options import connection, duration, together
+from stepfleet.cli.options import connection, duration, namespace_option, together
 from stepfleet.cli.process import Process
 from stepfleet.cli.targets import load_agent
 from stepfleet.core.agent import Agent
@@ -68,7 +68,7 @@ def worker(targets: tuple[str, ...], redis: str | None, **settings: Any) -> None
 @_targets
 @click.option("--port", type=_PORT, metavar="PORT", help="The server's. Default: 6379 if it is free, else any.")
 @_worker_settings
-@click.option("--namespace", metavar="NAME", help="[env var: STEPFLEET_NAMESPACE; default: stepfleet]")
+@namespace_option
 def dev(targets: tuple[str, ...], port: int | None, **settings: Any) -> None:
     """Start a Redis or Valkey server on loopback, and a worker on it. Ctrl-C stops both, and the data is deleted.
 

@@ -4,12 +4,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from difflib import get_close_matches
 from hashlib import sha256
 from math import isfinite
 from typing import IO, Any, NamedTuple, cast
 from unicodedata import normalize
 
+from stepfleet.cli.output import did_you_mean
 from stepfleet.core.budgets import Budgets
 from stepfleet.core.errors import InvalidInput
 from stepfleet.core.submission import Submission
@@ -119,7 +119,7 @@ def _object(value: Any, what: str, keys: tuple[str, ...] | None) -> dict[str, An
     fields = cast("dict[str, Any]", value)
     for name in fields:
         if keys and name not in keys:
-            nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(name.lower(), keys, 1))
+            nearest = did_you_mean(name.lower(), keys)
             raise InvalidInput(f"unknown key {name!r:.60}{nearest}; {what} may have {', '.join(keys)}")
     return fields
 

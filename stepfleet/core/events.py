@@ -61,8 +61,7 @@ def _events(entry: trace.Entry, messages: list[bytes]) -> Iterator[tuple[str, di
             call = calls_of(messages[entry.message])[entry.position]
             yield "approval", data | {"call_id": call.id, "arguments": call.arguments}
         case trace.End():
-            answer = entry.answer if entry.message is None else text_of(messages[entry.message])
-            data = {"stop_reason": entry.reason.value, "detail": entry.detail, "answer": answer}
+            data = {"stop_reason": entry.reason.value, "detail": entry.detail, "answer": entry.answer_in(messages)}
             yield "end", data | ({"next_run_id": entry.next_run_id} if entry.next_run_id else {})
         case _:
             yield entry.kind, data

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from msgspec import Struct, convert, json
 from msgspec.structs import astuple
 
+from stepfleet.core.messages import text_of
 from stepfleet.core.money import ZERO
 from stepfleet.core.stop_reason import StopReason
 from stepfleet.core.tool import ErrorCode
@@ -140,6 +141,9 @@ class End(_Entry, tag="end"):
     answer: str = ""
     """The answer, if no message holds it."""
     next_run_id: str | None = None
+
+    def answer_in(self, messages: list[bytes]) -> str:
+        return self.answer if self.message is None else text_of(messages[self.message])
 
 
 Entry = (

@@ -18,6 +18,10 @@ def is_uncertain(result: ToolResult) -> bool:
     return result.error in _INTERRUPTED or (result.error is ErrorCode.EXCEPTION and MAY_HAVE_RUN in result.content)
 
 
+def may_have_acted(result: ToolResult) -> bool:
+    return result.error is None or is_uncertain(result)
+
+
 def outcome_unknown(why: str) -> ToolResult:
     return ToolResult.failure(
         ErrorCode.OUTCOME_UNKNOWN,
@@ -42,7 +46,7 @@ def close_turn(
     usage.tool_calls += len(calls)
     if head.turn and head.turn.once:
         for position, signature in head.turn.once.items():
-            if results[position].error is None or is_uncertain(results[position]):
+            if may_have_acted(results[position]):
                 head.once[signature] = (message, position)
     head.turn = None
     thread.results = {}

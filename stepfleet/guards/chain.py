@@ -80,8 +80,7 @@ def _conversation(thread: Thread) -> list[dict[str, Any]]:
                 break
             said.append(f"User: {text_of(thread.raw_messages[entry.message])}")
         elif isinstance(entry, End):
-            answer = entry.answer if entry.message is None else text_of(thread.raw_messages[entry.message])
-            said.append(f"Assistant: {answer}")
+            said.append(f"Assistant: {entry.answer_in(thread.raw_messages)}")
     text = cut("\n\n".join(cut(each, _BRIEF_BYTES) for each in said), 3 * _BRIEF_BYTES)
     return [{"type": "text", "text": f"The conversation so far:\n\n{text}\n\nThe user now says:"}] if said else []
 

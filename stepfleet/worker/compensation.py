@@ -9,7 +9,7 @@ from stepfleet.core.messages import blocks_of, calls_of
 from stepfleet.core.text import one_line
 from stepfleet.core.tool import Tool, ToolCall, ToolResult
 from stepfleet.core.trace import Compensation, ToolRun
-from stepfleet.core.turns import is_uncertain
+from stepfleet.core.turns import may_have_acted
 from stepfleet.tools.calling import call_many
 from stepfleet.worker.attempt import Attempt
 from stepfleet.worker.triage import call_context
@@ -62,5 +62,5 @@ def _remaining(attempt: Attempt) -> Iterator[tuple[ToolRun, Tool]]:
             tool = attempt.runtime.tools.get(entry.tool)
             if tool and tool.compensate and (entry.message, entry.position) not in undone:
                 content = blocks_of(attempt.thread.raw_messages[entry.message])[entry.position]["content"]
-                if entry.error is None or is_uncertain(ToolResult(content, entry.error)):
+                if may_have_acted(ToolResult(content, entry.error)):
                     yield entry, tool.compensate

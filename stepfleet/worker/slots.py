@@ -18,7 +18,7 @@ from stepfleet.worker.journal import Journal
 from stepfleet.worker.logs import current_run
 from stepfleet.worker.metrics import WorkerMetrics
 from stepfleet.worker.runtime import Runtime
-from stepfleet.worker.suspects import CLEARING_LEASES, LAST_TRY, MAX_TRIES, UNSUSPECTED, Suspects
+from stepfleet.worker.suspects import CLEARING_LEASES, LAST_TRY, MAX_TRIES, UNSUSPECTED, Suspects, every_try_failed
 
 log = logging.getLogger("stepfleet")
 StepFunction = Callable[[Runtime, Journal], Awaitable[Outcome]]
@@ -180,7 +180,7 @@ class Slots:
         self._metrics.queue_wait(runtime.agent.name, max(0.0, store.now() - lease.delivery.since))
         if lease.crashes > MAX_TRIES:
             log.error("run.set_aside", extra={"detail": lease.interrupted})
-            return await lease.set_aside(f"its step failed on every try; the last time, {lease.interrupted}")
+            return await lease.set_aside(every_try_failed(lease.interrupted))
         if lease.interrupted and lease.capped:
             await self._fleet.admission.write_off(lease.thread.head)
         with closing(FleetJournal(self._fleet, lease)) as journal:
@@ -210,9 +210,10 @@ class Slots:
                 await slot.journal.abandon()
 
     async def _give_up(self, lease: Lease, error: BaseException) -> None:
+        cause = f"it raised {one_line(describe(error))}"
         if isinstance(error, UnreadableCheckpoint):
             await lease.set_aside(one_line(str(error)))
         elif lease.crashes > MAX_TRIES:  # Even its claim fails.
-            await lease.set_aside(f"its step failed on every try; the last time, it raised {one_line(describe(error))}")
+            await lease.set_aside(every_try_failed(cause))
         else:
-            await lease.release(f"it raised {one_line(describe(error))}", failed=True)
+            await lease.release(cause, failed=True)

@@ -11,6 +11,7 @@ from stepfleet.worker.journal import Journal
 from stepfleet.worker.model_turn import ask_model
 from stepfleet.worker.recovery import recover
 from stepfleet.worker.runtime import Runtime
+from stepfleet.worker.suspects import every_try_failed
 from stepfleet.worker.tool_turn import run_tools
 
 
@@ -32,7 +33,7 @@ async def _work(attempt: Attempt) -> Outcome | Stop:
     journal, head = attempt.journal, attempt.head
     if journal.out_of_tries:
         list_not_undone(attempt)
-        return attempt.end(StopReason.CRASHED, f"its step failed on every try; the last time, {journal.interrupted}")
+        return attempt.end(StopReason.CRASHED, every_try_failed(journal.interrupted))
     if journal.cancelled and not head.evaluation_case:  # Compensations are seen through.
         return cancel(attempt.thread, attempt.now())
     if head.breaker:

@@ -3,6 +3,7 @@
 import asyncio
 
 from stepfleet import Agent, Budgets, ScriptedModel, ToolCall, tool
+from tests.worker.checks import entries
 
 SO_FAR = "My best answer so far."
 
@@ -32,10 +33,6 @@ def saying(*turns):
 
 def scripted(script, *tools, name="agent", **options):
     return Agent(name, ScriptedModel(script), tools=[look, *tools], **options)
-
-
-def entries(thread, kind):
-    return [entry for entry in thread.trace if entry.kind == kind]
 
 
 def errors(thread):

@@ -7,8 +7,9 @@ from stepfleet import Approvals, ToolCall, ToolError, WrongState, tool
 from stepfleet.core.turns import MAY_HAVE_RUN
 from stepfleet.testing import eventually
 from stepfleet.worker.fleet_journal import FleetJournal
-from tests.guards.kit import entries, errors, forever, results, saying, scripted
+from tests.guards.kit import errors, forever, results, saying, scripted
 from tests.guards.processes import ROOT
+from tests.worker.checks import entries
 
 pytestmark = pytest.mark.anyio
 

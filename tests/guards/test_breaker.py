@@ -7,8 +7,9 @@ from stepfleet import Agent, Chain, ModelError, Thread, ToolCall, ToolError, Wro
 from stepfleet.core.turns import MAY_HAVE_RUN
 from stepfleet.testing import eventually
 from stepfleet.worker import fleet_journal
-from tests.guards.kit import SO_FAR, entries, forever, look, only, saying, scripted, stuck, wander
+from tests.guards.kit import SO_FAR, forever, look, only, saying, scripted, stuck, wander
 from tests.guards.processes import ROOT
+from tests.worker.checks import entries
 
 pytestmark = pytest.mark.anyio
 

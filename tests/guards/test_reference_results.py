@@ -7,7 +7,7 @@ from examples import reference_results
 from stepfleet import Agent, Price
 from stepfleet.testing import StandIn
 from stepfleet.testing.stand_in.script import FullReply
-from tests.guards.kit import entries
+from tests.worker.checks import entries
 
 pytestmark = pytest.mark.anyio
 

@@ -5,7 +5,8 @@ import pytest
 from stepfleet import Agent, ToolCall, tool
 from stepfleet.testing import eventually
 from stepfleet.testing.stand_in.script import FullReply
-from tests.guards.kit import entries, errors, forever, look, only, results, saying
+from tests.guards.kit import errors, forever, look, only, results, saying
+from tests.worker.checks import entries
 
 pytestmark = pytest.mark.anyio
 

@@ -8,7 +8,8 @@ import stepfleet
 from stepfleet import Agent, Approvals, Chain, ConfigError, InvalidInput, Thread, ToolCall, WrongState, tool
 from stepfleet.testing import eventually
 from stepfleet.testing.stand_in.script import FullReply, Hang
-from tests.guards.kit import SO_FAR, entries, errors, forever, look, only, results, saying, scripted, stuck, wander
+from tests.guards.kit import SO_FAR, errors, forever, look, only, results, saying, scripted, stuck, wander
+from tests.worker.checks import entries
 
 pytestmark = pytest.mark.anyio
 gated = replace(look, name="gated", approval=True)
