@@ -94,8 +94,7 @@ async def reserve(
 async def renew(store: Store, runs: list[str], seconds: float) -> None:
     """Keep these runs' holds, where they still have them, from expiring for `seconds` more."""
     if runs:
-        until, key = round((store.now() + seconds) * 1000), store.control.keys["hold_expiries"]
-        await store.call(store.control, "ZADD", key, "XX", *(part for run in runs for part in (until, run)))
+        await store.run("keep_holds", store.control, round(seconds * 1000), *runs)
 
 
 async def settle(store: Store, run: str, call: str, usd: Decimal | None) -> None:

@@ -18,7 +18,7 @@ from stepfleet import (
 )
 from stepfleet.queue import caps
 from stepfleet.queue.scripts import script
-from stepfleet.testing import FaultProxy, StandIn, eventually
+from stepfleet.testing import FaultProxy, LocalServer, StandIn, eventually
 from stepfleet.worker import admission
 from tests.product.agents import ROOT, echo, gated, looker, stalling
 
@@ -251,6 +251,25 @@ async def test_a_worker_that_loses_its_lease_leaves_no_money_reserved(client, se
             return await money(client) == (CALL, 0)
 
         await eventually(it_is_written_off)
+
+
+async def test_a_full_server_still_renews_a_hold_and_lets_capped_runs_drain(monkeypatch):
+    monkeypatch.setattr(admission, "HOLD_SECONDS", 1)
+    agent, gate, begun = gated()
+    with LocalServer() as server:
+        redis = server.client()
+        async with Client(server.url) as client:
+            await client.set_cap("acme", 5)
+            await client.set_rate_limit("scripted", requests=100, tokens=100_000)
+            run_ids = await client.submit_many(Submission("gated", "Go.", tenant="acme") for _ in range(2))
+            redis.config_set("maxmemory", 1)
+            async with Worker(agent, server.url, concurrency=1):
+                await eventually(lambda: begun)
+                first = redis.zrange(EXPIRIES, 0, 0, withscores=True)
+                await eventually(lambda: redis.zrange(EXPIRIES, 0, 0, withscores=True) > first)
+                gate.set()
+                assert [(await client.wait(each, 30)).stop_reason for each in run_ids] == ["finished"] * 2
+            assert await money(client) == (2 * CALL, 0)
 
 
 async def test_an_orphaned_hold_expires_and_a_slow_calls_is_renewed(client, serve, store, raw, monkeypatch):
