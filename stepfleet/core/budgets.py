@@ -8,6 +8,9 @@ from msgspec.structs import force_setattr
 from stepfleet.core.errors import ConfigError
 from stepfleet.core.money import dollars
 
+LARGEST = 2**63
+"""What `sys.maxsize` becomes as a float, so that a ceiling that was accepted also reads back."""
+
 
 class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
     """Ceilings for one task, its wrap-up turn and lost attempts included. `None` switches one off."""
@@ -28,6 +31,6 @@ class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _check(name: str, value: float | None, types: tuple[type, ...]) -> None:
-    if value is not None and (type(value) not in types or not 0 <= value < 2**63):
+    if value is not None and (type(value) not in types or not 0 <= value <= LARGEST):
         kind = "a number" if float in types else "a whole number"
         raise ConfigError(f"{name} must be {kind}, zero or more, or None for no limit; got {value!r}")

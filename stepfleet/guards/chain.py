@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import Any
 
-from stepfleet.core.budgets import Budgets
+from stepfleet.core.budgets import LARGEST, Budgets
 from stepfleet.core.head import Head, Link
 from stepfleet.core.messages import blocks_of, text_of
 from stepfleet.core.partial import NOTES_MARK
@@ -17,8 +17,8 @@ _BRIEF_BYTES = 4000
 
 
 def first_link(head: Head, budgets: Budgets, chain: Chain) -> Link:
-    ceiling = chain.ceiling or Budgets(*(None if one is None else one * chain.max_runs for one in _amounts(budgets)))
-    return Link(head.run_id, 1, chain.max_runs, ceiling)
+    in_all: list[Any] = [None if one is None else min(one * chain.max_runs, LARGEST) for one in _amounts(budgets)]
+    return Link(head.run_id, 1, chain.max_runs, chain.ceiling or Budgets(*in_all))
 
 
 def join(link: Link, budgets: Budgets) -> Budgets:

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 from decimal import Decimal
 
 import pytest
@@ -93,6 +94,12 @@ async def test_a_chain_has_a_bounded_length_and_starts_each_run_from_a_brief(cli
         await client.resume("first")
     with pytest.raises(WrongState, match="follow up on that one"):
         await client.follow_up("first", "And then?")
+
+
+@pytest.mark.parametrize("unit", ["steps", "tokens", "usd", "seconds"])
+async def test_a_budget_of_maxsize_is_stored_and_a_chain_can_multiply_it(client, play, unit):
+    await play(scripted(stuck, budgets=only(**{f"max_{unit}": sys.maxsize}), on_trip="chain"), run_id="first")
+    assert [run.stop_reason for run in await chain_of(client, "first")] == ["loop_detected"] * 3
 
 
 async def test_a_follow_up_to_a_chain_gets_whole_budgets(client, serve, settled):
