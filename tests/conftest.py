@@ -1,6 +1,9 @@
 import os
 import signal
 
+import pytest
+
+pytest.register_assert_rewrite("tests.worker.checks")
 pytest_plugins = ["stepfleet.testing.fixtures"]
 
 # Whatever the developer's shell holds, no test may reach a real fleet or spend a real key. Nothing listens on port 1.

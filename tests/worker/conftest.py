@@ -2,8 +2,6 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.worker.checks")
-
 
 @pytest.fixture
 def ledger(tmp_path, monkeypatch):
