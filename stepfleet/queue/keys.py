@@ -61,6 +61,10 @@ class Control(Slot):
         """A run's place in the line for a rate limit."""
         return f"{self.tag}:place:{nonce}".encode()
 
+    def line_keys(self, model: str) -> tuple[bytes, bytes]:
+        """The calls that wait for a model's rate limit: by their turn, and by when each last looked."""
+        return f"{self.tag}:line:{model}".encode(), f"{self.tag}:seen:{model}".encode()
+
 
 class Partition(Slot):
     def __init__(self, namespace: str, index: int) -> None:

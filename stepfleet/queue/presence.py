@@ -4,21 +4,21 @@ from msgspec import Struct, json
 
 from stepfleet.core.snapshot import WorkerInfo
 from stepfleet.queue.model_breaker import BreakerRecord, read_breakers
-from stepfleet.queue.rate_limits import read_debts
+from stepfleet.queue.rate_limits import read_busy_until
 from stepfleet.queue.store import Store
 
 
 class FleetNews(Struct):
     partitions: int
     breakers: dict[str, BreakerRecord]
-    debts: dict[str, float]
+    busy_until: dict[str, float]
     inbox: int
 
 
 async def check_in(store: Store, info: WorkerInfo, alive_for: float, *, prune: bool) -> FleetNews:
     args = (info.name, json.encode(info), round(alive_for * 1000), len(store.partitions), int(prune))
     partitions, breakers, limits, buckets, inbox = await store.run("check_in", store.control, *args)
-    return FleetNews(partitions, read_breakers(breakers), read_debts(limits, buckets), inbox)
+    return FleetNews(partitions, read_breakers(breakers), read_busy_until(limits, buckets), inbox)
 
 
 async def check_out(store: Store, name: str) -> None:

@@ -10,6 +10,8 @@ from stepfleet.queue.store import Store, fields
 
 LONGEST_WAIT = 5.0
 """A limit may be raised, or tokens given back, so a call that has long to wait looks again sooner."""
+PATIENCE = 2 * LONGEST_WAIT
+"""How long the line keeps an allowance for a run that does not look again."""
 
 
 class RateLimit(Struct):
@@ -39,16 +41,17 @@ async def list_rate_limits(store: Store) -> list[RateLimit]:
     return [RateLimit(model, **json.decode(limit)) for model, limit in sorted(stored.items())]
 
 
-def read_debts(limits: Any, buckets: Any) -> dict[str, float]:
-    """For each model with a limit, the time at which its allowance stands at zero: in the future while in debt."""
+def read_busy_until(limits: Any, buckets: Any) -> dict[str, float]:
+    """For each model with a limit, when its allowance stood at zero, or will next have some for a new run."""
     stored = fields(buckets)
 
-    def repaid_at(limit: dict[str, int], bucket: dict[str, float]) -> float:
+    def busy_until(limit: dict[str, int], bucket: dict[str, float]) -> float:
         kinds = limit.keys() & bucket.keys()
-        return max((bucket["at"] / 1000 - 60 * bucket[kind] / limit[kind] for kind in kinds), default=0)
+        at_zero = [bucket["at"] - 60_000 * bucket[kind] / limit[kind] for kind in kinds]
+        return max([bucket.get("busy_until", 0), *at_zero]) / 1000
 
     return {
-        model: repaid_at(json.decode(limit), json.decode(stored.get(model, b"{}")))
+        model: busy_until(json.decode(limit), json.decode(stored.get(model, b"{}")))
         for model, limit in fields(limits).items()
     }
 
@@ -65,4 +68,5 @@ async def give_back(store: Store, model: str, nonce: str, call: str, requests: i
 
 async def _throttle(store: Store, model: str, nonce: str, call: str, requests: int, tokens: int) -> int:
     control = store.control
-    return await store.run("throttle", control, model, call, requests, tokens, more_keys=[control.place_key(nonce)])
+    keys = [control.place_key(nonce), *control.line_keys(model)]
+    return await store.run("throttle", control, model, call, requests, tokens, round(PATIENCE * 1000), more_keys=keys)

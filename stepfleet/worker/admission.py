@@ -40,30 +40,30 @@ class Ticket(Struct):
 class Admission:
     def __init__(self, store: Store) -> None:
         self.breakers: dict[str, BreakerRecord] = {}
-        self.debts: dict[str, float] = {}
-        """For each model with a rate limit, when its allowance stands at zero."""
+        self.busy_until: dict[str, float] = {}
+        """For each model with a rate limit, when its allowance stood at zero, or will next have some to spare."""
         self._store = store
 
     def room_for_new_runs(self, model: str) -> int | None:
         """`None` is no limit. A backlog stays in the backlog while its model cannot be called."""
-        now, repaid_at = self._store.now(), self.debts.get(model, 0)
-        if now < repaid_at:
+        now, busy_until = self._store.now(), self.busy_until.get(model, 0)
+        if now < busy_until:
             return 0
         if (breaker := self.breakers.get(model)) and breaker.opened_at is not None:
             return int(breaker.awaits_probe(now))
-        return 1 if now < repaid_at + _HALF_FULL_SECONDS else None  # One at a time, so that few are left in line.
+        return 1 if now < busy_until + _HALF_FULL_SECONDS else None  # One at a time, so that few are left in line.
 
     def is_involved(self, model: str) -> bool:
-        return model in self.breakers or model in self.debts
+        return model in self.breakers or model in self.busy_until
 
     async def admit(self, head: Head, worst: WorstCase, ticket: Ticket, capped: bool) -> Hold | Stop | None:
         store, model = self._store, head.model
         if hold := await self._pass_breaker(model, ticket):
             return hold
-        if model in self.debts:
+        if model in self.busy_until:
             tokens = worst.input_tokens + worst.output_tokens
             if seconds := await rate_limits.take(store, model, head.nonce, ticket.call, tokens):
-                self.debts[model] = max(self.debts.get(model, 0), store.now() + seconds)
+                self.busy_until[model] = max(self.busy_until.get(model, 0), store.now() + seconds)
                 await self.settle(head, ticket, None, None)
                 return Hold(seconds, f"the fleet's rate limit for {model}", in_line=True)
             ticket.tokens = tokens

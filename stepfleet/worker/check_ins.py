@@ -49,7 +49,7 @@ class CheckIns:
             )
         self._answered_at = time.monotonic()
         self._admission.learn_all(news.breakers)
-        self._admission.debts = news.debts
+        self._admission.busy_until = news.busy_until
         if news.inbox:
             self._has_mail.set()
         self._on_news()

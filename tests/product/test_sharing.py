@@ -1,6 +1,7 @@
 """Fairness between tenants, and rate limits shared by the fleet."""
 
 import asyncio
+import json
 from uuid import uuid4
 
 import pytest
@@ -13,6 +14,7 @@ from stepfleet.testing import eventually
 from tests.product.agents import echo, gated, looker, lookup
 
 pytestmark = pytest.mark.anyio
+BUCKETS = "{stepfleet:control}:buckets"
 
 
 async def test_a_large_backlog_does_not_hold_up_another_tenant_and_all_of_it_is_counted(any_url):
@@ -95,6 +97,46 @@ async def test_calls_go_in_the_order_that_they_asked_and_looking_again_takes_no_
     assert [await may_go("large", 900), await may_go("small", 90), await may_go("late", 500)] == [True, True, False]
 
 
+async def test_runs_that_stop_looking_hold_nobody_up_and_keep_their_turn(client, store, monkeypatch):
+    await client.set_rate_limit("model", tokens=1000)
+
+    async def may_go(run, tokens):
+        return await rate_limits.take(store, "model", run, "call", tokens) == 0
+
+    assert await may_go("first", 1000)
+    assert not any([await may_go(f"absent-{number}", 900) for number in range(50)])
+    await rate_limits.give_back(store, "model", "first", "call", 0, 500)
+    assert not await may_go("new", 100)
+    with monkeypatch.context() as patch:
+        patch.setattr(rate_limits, "PATIENCE", 0.05)
+        await eventually(lambda: may_go("new", 100), 5)
+
+    assert [await may_go("later", 1000), await may_go("absent-7", 300)] == [False, True]
+
+
+async def test_calls_that_all_come_back_after_a_stall_get_one_minutes_worth(client, store, raw):
+    await client.set_rate_limit("model", requests=3)
+
+    async def how_many_go(runs):
+        return [await rate_limits.take(store, "model", str(run), "call", 0) for run in runs].count(0)
+
+    assert await how_many_go(range(40)) == 3
+    bucket = json.loads(raw.hget(BUCKETS, "model"))
+    raw.hset(BUCKETS, "model", json.dumps(bucket | {"at": bucket["at"] - 3_600_000}))
+    assert await how_many_go(range(3, 40)) == 3
+
+
+async def test_a_call_that_was_not_sent_after_all_keeps_its_turn(client, store):
+    """As when a spend cap has room only for a shorter reply."""
+    await client.set_rate_limit("model", tokens=1000)
+    assert await rate_limits.take(store, "model", "shrunk", "call", 1000) == 0
+    assert await rate_limits.take(store, "model", "next", "call", 900) > 0
+    for _ in range(2):
+        await rate_limits.give_back(store, "model", "shrunk", "call", 1, 1000)
+    assert await rate_limits.take(store, "model", "shrunk", "smaller", 800) == 0
+    assert await rate_limits.take(store, "model", "next", "call", 900) > 0
+
+
 async def test_a_call_larger_than_a_minutes_worth_goes_and_leaves_a_debt(client, store):
     await client.set_rate_limit("model", tokens=100)
     assert await rate_limits.take(store, "model", "a", "call", 500) == 0
@@ -108,7 +150,7 @@ async def test_under_a_binding_limit_begun_runs_finish_and_the_rest_stay_in_the_
 
     calls = []
     await client.set_rate_limit("scripted", requests=1200)
-    await asyncio.gather(*(rate_limits.take(store, "scripted", str(run), "call", 0) for run in range(1220)))
+    await asyncio.gather(*(rate_limits.take(store, "scripted", str(run), "call", 0) for run in range(1200)))
     run_ids = await client.submit_many(Submission("a", str(number)) for number in range(500))
     submitted_by = (await client.snapshot()).at
     async with serve(Agent("a", ScriptedModel(script), tools=[lookup])):

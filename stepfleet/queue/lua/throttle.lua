@@ -1,45 +1,79 @@
 #!lua flags=allow-oom
 -- A model's shared allowance of requests and tokens, which refills evenly and holds one minute's worth.
--- With `requests` at 1, a run takes one request and `tokens`. If there is too little it takes them on debt, and its
--- call goes once the debt up to its own take is repaid: so calls go in order, and small ones cannot starve a large one.
--- Otherwise this corrects the take by those amounts. `place` has the run's take until then, so that a run that looks
--- again keeps its turn, and a repeat of either is applied once.
+-- With `requests` at 1, a run takes one request and `tokens`, if that leaves enough for the runs that asked before it:
+-- so small calls cannot starve a large one. If not, it takes nothing and stands in `line`. One that has not been `seen`
+-- for `patience` may have been cancelled, so nothing more is kept for it; if it does come back, it still has its turn.
+-- Otherwise this corrects the take by those amounts. `place` has the run's turn and its take, so a repeat counts once.
 -- Returns: 0, or the milliseconds until the run's turn.
 local limits, buckets = unpack(KEYS)
-local place, model, call = KEYS[3], ARGV[1], ARGV[2]
+local place, line, seen = KEYS[3], KEYS[4], KEYS[5]
+local model, call, patience = ARGV[1], ARGV[2], tonumber(ARGV[5])
 local wanted = { requests = tonumber(ARGV[3]), tokens = tonumber(ARGV[4]) }
 -- include now
-local HOUR = 3600000
+local HOUR, SAMPLE = 3600000, 32
 
 local is_take = wanted.requests == 1
 local own = cjson.decode(redis.call('GET', place) or '{}')
-if is_take and own.call == call then return 0 end
-if not is_take and (own.call ~= call or redis.call('DEL', place) == 0) then return 0 end
-if own.call or own.model ~= model then own = { model = model } end -- Any take before this one was a lost call's.
+if is_take == (own.call == call) then return 0 end -- A repeat.
 
 local limit = cjson.decode(redis.call('HGET', limits, model) or '{}')
 local bucket = cjson.decode(redis.call('HGET', buckets, model) or '{}')
-if not next(limit) then return 0 end
-
-local wait, after = 0, { at = now }
+if not next(limit) then
+  redis.call('DEL', place)
+  return 0
+end
+local after = { at = now, turn = bucket.turn, busy_until = bucket.busy_until }
 for kind, per_minute in pairs(limit) do
-  local total = 'all_' .. kind -- All that was ever taken. A run's own is as it stood after its take.
-  local level = math.min(per_minute, (bucket[kind] or per_minute) + (now - (bucket.at or now)) * per_minute / 60000)
-  after[kind], after[total] = level - wanted[kind] + (own[kind] or 0), bucket[total] or 0
-  if is_take then
-    if not own[kind] then
-      after[total] = after[total] + wanted[kind]
-      own[total] = after[total]
-    end
-    own[kind] = wanted[kind]
-    local taken_later = math.max(0, after[total] - own[total])
-    local excess = math.max(0, wanted[kind] - per_minute) -- So that a call larger than a minute's worth can go.
-    wait = math.max(wait, -(after[kind] + taken_later + excess) * 60000 / per_minute)
+  after[kind] = math.min(per_minute, (bucket[kind] or per_minute) + (now - (bucket.at or now)) * per_minute / 60000)
+end
+
+local function leave_line(entry)
+  redis.call('ZREM', line, entry)
+  redis.call('ZREM', seen, entry)
+end
+
+-- Far down the line it is an estimate. No call needs more than a minute's worth to go: the rest is left as a debt.
+local function needed_up_to_own_turn()
+  local ahead, tokens = redis.call('ZCOUNT', line, '-inf', own.turn), 0
+  local most = limit.tokens or 0
+  if ahead > 0 then
+    local sample = redis.call('ZRANGE', line, 0, math.min(ahead, SAMPLE) - 1)
+    for _, entry in ipairs(sample) do tokens = tokens + math.min(tonumber(entry:match('%d+$')), most) end
+    tokens = tokens * ahead / #sample
+  end
+  return { requests = ahead + 1, tokens = tokens + math.min(wanted.tokens, most) }
+end
+
+local wait = 0
+if is_take then
+  if own.call or own.model ~= model then -- Any take before this one was a lost call's.
+    after.turn = math.max(now, (after.turn or 0) + 1)
+    own = { model = model, turn = after.turn }
+  end
+  if own.entry then leave_line(own.entry) end
+  for _, entry in ipairs(redis.call('ZRANGE', seen, '-inf', now - patience, 'BYSCORE')) do leave_line(entry) end
+  local needed = needed_up_to_own_turn()
+  for kind, per_minute in pairs(limit) do
+    wait = math.max(wait, math.ceil((needed[kind] - after[kind]) * 60000 / per_minute))
   end
 end
+
+own.call, own.entry = nil, nil
+if wait > 0 then
+  own.entry = own.turn .. ':' .. ARGV[4]
+  for key, score in pairs({ [line] = own.turn, [seen] = now }) do
+    redis.call('ZADD', key, score, own.entry)
+    redis.call('PEXPIRE', key, patience)
+  end
+  after.busy_until = math.max(after.busy_until or 0, now + math.min(wait, patience))
+else
+  for kind in pairs(limit) do after[kind] = after[kind] - wanted[kind] end
+  own.call = is_take and call or nil
+end
 redis.call('HSET', buckets, model, cjson.encode(after))
-if is_take then
-  own.call = wait <= 0 and call or nil
+if wanted.requests == 0 then
+  redis.call('DEL', place)
+else -- A call that was not sent after all keeps its turn too: a spend cap may only want it smaller.
   redis.call('SET', place, cjson.encode(own), 'PX', HOUR)
 end
-return math.ceil(wait)
+return wait
