@@ -9,9 +9,10 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -29,8 +30,6 @@ TOPOLOGIES = {"standalone": LocalServer, "cluster": LocalCluster, "sentinel": Lo
 CAPPED = "capped"
 CAP_FOR_EACH_RUN = Decimal("0.005")
 """A little over half of what the capped tenant's runs would spend."""
-WINDOW_SLACK = 1.0
-"""How long before or after a write the outside records may show the work that it stored."""
 
 
 def plan_runs(rng: random.Random, count: int) -> list[Submission]:
@@ -50,11 +49,6 @@ async def drive(options: argparse.Namespace, topology: Topology, api: StandIn, f
     submissions, faults = plan_runs(rng, options.runs), schedule(rng, topology, options.faults)
     cap = CAP_FOR_EACH_RUN * sum(each.tenant == CAPPED for each in submissions)
     accepted: dict[str, checker.Accepted] = {}
-    call_times = defaultdict(list)
-
-    def script(turn):
-        call_times[turn.task].append(time.time())
-        return agent.script(turn)
 
     def start_worker() -> ForkedWorker:
         arguments = ["faults.agent:agent", "--redis", url, "--concurrency", "16", "--lease", str(options.lease)]
@@ -65,7 +59,7 @@ async def drive(options: argparse.Namespace, topology: Topology, api: StandIn, f
         for each in batch:
             await client.submit_many([each])
             budgets = each.budgets
-            accepted[each.run_id] = checker.Accepted(time.time(), budgets.max_tokens, budgets.max_usd, each.tenant)
+            accepted[each.run_id] = checker.Accepted(budgets.max_tokens, budgets.max_usd, each.tenant)
             await asyncio.sleep(0.004)
 
     async def look() -> AgentSnapshot:
@@ -79,7 +73,7 @@ async def drive(options: argparse.Namespace, topology: Topology, api: StandIn, f
         fleet = await look()
         return fleet.work + fleet.delayed == 0
 
-    api.script = script
+    api.script = agent.script
     async with Client(url, patience=120) as client:
         await client.set_cap(CAPPED, cap, "month")
         injector = Injector(rng, topology, api, start_worker, options.lease)
@@ -103,11 +97,7 @@ async def drive(options: argparse.Namespace, topology: Topology, api: StandIn, f
 
     findings = checker.check([each.client() for each in primaries(topology)], accepted, folder / "ledger", api.bills)
     capped_bill = sum(api.bills[run].usd for run in accepted if accepted[run].tenant and run in api.bills)
-    in_window = set()
-    if injector.loss_window:
-        first, last = injector.loss_window[0] - WINDOW_SLACK, injector.loss_window[1] + WINDOW_SLACK
-        times = {run: [terms.at, *call_times[run], *findings.tool_times[run]] for run, terms in accepted.items()}
-        in_window = {run for run in accepted if any(first <= at <= last for at in times[run])}
+    in_window = accepted.keys() & re.findall(r"(run-\d+)\r\n", injector.unreplicated.decode(errors="replace"))
     forgotten = sum(api.bills[run].usd for run in in_window if accepted[run].tenant and run in api.bills)
     if capped_bill > cap + forgotten:
         findings.add("bill above a ceiling", "", f"the capped tenant was billed ${capped_bill} against ${cap}")
@@ -130,7 +120,7 @@ async def drive(options: argparse.Namespace, topology: Topology, api: StandIn, f
         "cap": f"${capped_bill:.4f} billed of ${cap:.4f}",
         "cap used": round(float(capped_bill / cap), 4),
         "lost in the failover's window": dict(Counter(kind for kind, _, _ in lost)),
-        "window seconds": injector.loss_window and round(injector.loss_window[1] - injector.loss_window[0], 2),
+        "runs in that window": len(in_window),
         "violations": {kind: sum(each[0] == kind for each in broken) for kind in checker.KINDS},
         "examples": [" ".join(each) for each in broken[:10]] + api.rejected[:3],
     }

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import secrets
-import time
 
 from stepfleet import Agent, AnthropicModel, CallContext, ToolCall, tool
 
@@ -23,7 +22,7 @@ async def charge(step: int, ctx: CallContext) -> str:
     receipt = secrets.token_hex(6)
     # One appending write, so that the line is whole however the process dies.
     ledger = os.open(os.environ["CHAOS_LEDGER"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    os.write(ledger, f"{ctx.run_id} {step} {receipt} {time.time()}\n".encode())
+    os.write(ledger, f"{ctx.run_id} {step} {receipt}\n".encode())
     os.close(ledger)
     await asyncio.sleep(0.02)
     return f"receipt {receipt}"

@@ -30,7 +30,6 @@ _STANDING = re.compile(
 
 @dataclass(frozen=True)
 class Accepted:
-    at: float
     max_tokens: int
     max_usd: Decimal
     tenant: str | None
@@ -42,7 +41,6 @@ class Findings:
     """Each a kind, a run id (or nothing), and what was seen."""
     endings: Counter = field(default_factory=Counter)
     figures: Counter = field(default_factory=Counter)
-    tool_times: defaultdict = field(default_factory=lambda: defaultdict(list))
 
     def add(self, kind: str, run_id: str, seen: str) -> None:
         assert kind in KINDS
@@ -54,9 +52,8 @@ def check(servers: list[redis.Redis], accepted: dict[str, Accepted], ledger: Pat
     findings = Findings()
     receipts = defaultdict(list)
     for line in ledger.read_text().splitlines() if ledger.exists() else []:
-        run_id, step, receipt, at = line.split()
+        run_id, step, receipt = line.split()
         receipts[run_id, int(step)].append(receipt)
-        findings.tool_times[run_id].append(float(at))
         findings.figures["side effects"] += 1
     for (run_id, step), written in receipts.items():
         if len(written) > 1:

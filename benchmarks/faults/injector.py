@@ -4,16 +4,16 @@ import asyncio
 import os
 import random
 import signal
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import redis
 
 from faults.workers import ForkedWorker
 from stepfleet.cli.exits import Exit
-from stepfleet.testing import LocalCluster, LocalSentinel, LocalServer, StandIn, eventually
+from stepfleet.testing import LocalCluster, LocalSentinel, LocalServer, StandIn, eventually, wait_until
 from stepfleet.testing.stand_in import Drop, HttpError
 
 Topology = LocalServer | LocalCluster | LocalSentinel
@@ -45,8 +45,8 @@ class Injector:
         self, rng: random.Random, topology: Topology, api: StandIn, start: Callable[[], ForkedWorker], lease: float
     ) -> None:
         self.done = Counter()
-        self.loss_window: tuple[float, float] | None = None
-        """From when the replica stopped receiving writes until the primary died."""
+        self.unreplicated = b""
+        """The dead primary's AOF, from the last write that its replica confirmed."""
         self.workers = [start() for _ in range(3)]
         self._rng, self._topology, self._api, self._start, self._lease = rng, topology, api, start, lease
 
@@ -104,16 +104,16 @@ class Injector:
         """On loopback a replica is never behind, so it is cut off first: there is then something to lose."""
         group = self._topology
         old, new = group.primary, group.replica
-        cut_at = time.time()
+        confirmed = await asyncio.to_thread(_confirm_on_replica, old)
         os.kill(new.pid, signal.SIGSTOP)
         try:
             with old.client() as admin:
                 admin.client_kill_filter(_type="replica")
             await asyncio.sleep(REPLICA_LAG)
             old.kill()
-            self.loss_window = (cut_at, time.time())
         finally:
             os.kill(new.pid, signal.SIGCONT)
+        self.unreplicated = b"".join(file.read_bytes()[confirmed.get(file, 0) :] for file in _aof_files(old))
         await eventually(lambda: group.primary is new, 120, what="the replica's promotion")
         await asyncio.to_thread(old.start)
 
@@ -122,6 +122,22 @@ class Injector:
         self.supervise()
         await eventually(lambda: sum(not worker.is_frozen for worker in self.workers) > 1, 60)
         return self._rng.choice([worker for worker in self.workers if not worker.is_frozen])
+
+
+def _aof_files(server: LocalServer) -> list[Path]:
+    return sorted(server.directory.glob("appendonlydir/*.incr.aof"))
+
+
+def _confirm_on_replica(primary: LocalServer) -> dict[Path, int]:
+    """How many bytes of each AOF file the replica is sure to have."""
+    with primary.client(single_connection_client=True) as admin:
+        admin.config_set("auto-aof-rewrite-percentage", 0)
+        wait_until(lambda: not admin.info("persistence")["aof_rewrite_in_progress"], 60)
+        sizes = {file: file.stat().st_size for file in _aof_files(primary)}
+        admin.set("mark", 1)  # WAIT counts from this connection's last write.
+        admin.delete("mark")
+        wait_until(lambda: admin.wait(1, 1000), 60, what="the replica")
+    return sizes
 
 
 def _is_serving(node: LocalServer) -> bool:
