@@ -62,8 +62,8 @@ class Control(Slot):
         return f"{self.tag}:place:{nonce}".encode()
 
     def line_keys(self, model: str) -> tuple[bytes, bytes]:
-        """The calls that wait for a model's rate limit: by their turn, and by when each last looked."""
-        return f"{self.tag}:line:{model}".encode(), f"{self.tag}:seen:{model}".encode()
+        """The calls that wait for a model's rate limit: by their turn, and by when each is due to look again."""
+        return f"{self.tag}:line:{model}".encode(), f"{self.tag}:due:{model}".encode()
 
 
 class Partition(Slot):

@@ -11,7 +11,7 @@ from stepfleet.queue.store import Store, fields
 LONGEST_WAIT = 5.0
 """A limit may be raised, or tokens given back, so a call that has long to wait looks again sooner."""
 PATIENCE = 2 * LONGEST_WAIT
-"""How long the line keeps an allowance for a run that does not look again."""
+"""How long the line keeps an allowance for a run that does not look again, unless it has been late before."""
 
 
 class RateLimit(Struct):

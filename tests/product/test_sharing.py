@@ -14,7 +14,18 @@ from stepfleet.testing import eventually
 from tests.product.agents import echo, gated, looker, lookup
 
 pytestmark = pytest.mark.anyio
-BUCKETS = "{stepfleet:control}:buckets"
+CONTROL = "{stepfleet:control}"
+
+
+def let_pass(raw, seconds):
+    """Move the limiter's stored times back."""
+    for key in raw.keys(f"{CONTROL}:place:*"):
+        if "looked_at" in (place := json.loads(raw.get(key))):
+            raw.set(key, json.dumps(place | {"looked_at": place["looked_at"] - seconds * 1000}))
+    for entry in raw.zrange(f"{CONTROL}:due:model", 0, -1):
+        raw.zincrby(f"{CONTROL}:due:model", -seconds * 1000, entry)
+    bucket = json.loads(raw.hget(f"{CONTROL}:buckets", "model"))
+    raw.hset(f"{CONTROL}:buckets", "model", json.dumps(bucket | {"at": bucket["at"] - seconds * 1000}))
 
 
 async def test_a_large_backlog_does_not_hold_up_another_tenant_and_all_of_it_is_counted(any_url):
@@ -97,7 +108,7 @@ async def test_calls_go_in_the_order_that_they_asked_and_looking_again_takes_no_
     assert [await may_go("large", 900), await may_go("small", 90), await may_go("late", 500)] == [True, True, False]
 
 
-async def test_runs_that_stop_looking_hold_nobody_up_and_keep_their_turn(client, store, monkeypatch):
+async def test_runs_that_stop_looking_hold_nobody_up_and_keep_their_turn(client, store, raw):
     await client.set_rate_limit("model", tokens=1000)
 
     async def may_go(run, tokens):
@@ -107,11 +118,36 @@ async def test_runs_that_stop_looking_hold_nobody_up_and_keep_their_turn(client,
     assert not any([await may_go(f"absent-{number}", 900) for number in range(50)])
     await rate_limits.give_back(store, "model", "first", "call", 0, 500)
     assert not await may_go("new", 100)
-    with monkeypatch.context() as patch:
-        patch.setattr(rate_limits, "PATIENCE", 0.05)
-        await eventually(lambda: may_go("new", 100), 5)
+    let_pass(raw, 11)
+    assert await may_go("new", 100)
 
     assert [await may_go("later", 1000), await may_go("absent-7", 300)] == [False, True]
+
+
+async def test_small_calls_do_not_starve_a_large_one_whose_workers_are_seldom_free(client, store, raw):
+    await client.set_rate_limit("model", tokens=6000)
+    assert await rate_limits.take(store, "model", "first", "call", 6000) == 0
+    small = 0
+    for second in range(120):
+        if second % 18 == 0 and await rate_limits.take(store, "model", "large", "call", 3000) == 0:
+            break
+        while await rate_limits.take(store, "model", f"small-{small}", "call", 100) == 0:
+            small += 1
+        let_pass(raw, 1)
+    assert small > 0 and second <= 54
+
+
+async def test_tokens_given_back_open_the_backlog_once_they_cover_the_line(client, store):
+    async def is_closed():
+        limits, buckets = [await store.call(store.control, "HGETALL", f"{CONTROL}:{k}") for k in ("limits", "buckets")]
+        return rate_limits.read_busy_until(limits, buckets)["model"] > store.now()
+
+    await client.set_rate_limit("model", tokens=1000)
+    assert [await rate_limits.take(store, "model", run, "call", 500) == 0 for run in "abc"] == [True, True, False]
+    await rate_limits.give_back(store, "model", "a", "call", 0, 100)
+    assert await is_closed()
+    await rate_limits.give_back(store, "model", "b", "call", 0, 450)
+    assert not await is_closed()
 
 
 async def test_calls_that_all_come_back_after_a_stall_get_one_minutes_worth(client, store, raw):
@@ -121,8 +157,7 @@ async def test_calls_that_all_come_back_after_a_stall_get_one_minutes_worth(clie
         return [await rate_limits.take(store, "model", str(run), "call", 0) for run in runs].count(0)
 
     assert await how_many_go(range(40)) == 3
-    bucket = json.loads(raw.hget(BUCKETS, "model"))
-    raw.hset(BUCKETS, "model", json.dumps(bucket | {"at": bucket["at"] - 3_600_000}))
+    let_pass(raw, 3600)
     assert await how_many_go(range(3, 40)) == 3
 
 

@@ -1,16 +1,16 @@
 #!lua flags=allow-oom
 -- A model's shared allowance of requests and tokens, which refills evenly and holds one minute's worth.
 -- With `requests` at 1, a run takes one request and `tokens`, if that leaves enough for the runs that asked before it:
--- so small calls cannot starve a large one. If not, it takes nothing and stands in `line`. One that has not been `seen`
--- for `patience` may have been cancelled, so nothing more is kept for it; if it does come back, it still has its turn.
+-- so small calls cannot starve a large one. If not, it takes nothing and stands in `line`. One that has not looked
+-- again when it is `due` may have been cancelled, so nothing more is kept for it; if it comes back, it has its turn.
 -- Otherwise this corrects the take by those amounts. `place` has the run's turn and its take, so a repeat counts once.
 -- Returns: 0, or the milliseconds until the run's turn.
 local limits, buckets = unpack(KEYS)
-local place, line, seen = KEYS[3], KEYS[4], KEYS[5]
+local place, line, due = KEYS[3], KEYS[4], KEYS[5]
 local model, call, patience = ARGV[1], ARGV[2], tonumber(ARGV[5])
 local wanted = { requests = tonumber(ARGV[3]), tokens = tonumber(ARGV[4]) }
 -- include now
-local HOUR, SAMPLE = 3600000, 32
+local HOUR, MOST_PATIENCE, SAMPLE = 3600000, 300000, 32
 
 local is_take = wanted.requests == 1
 local own = cjson.decode(redis.call('GET', place) or '{}')
@@ -22,28 +22,33 @@ if not next(limit) then
   redis.call('DEL', place)
   return 0
 end
-local after = { at = now, turn = bucket.turn, busy_until = bucket.busy_until }
+local after = { at = now, turn = bucket.turn }
 for kind, per_minute in pairs(limit) do
   after[kind] = math.min(per_minute, (bucket[kind] or per_minute) + (now - (bucket.at or now)) * per_minute / 60000)
 end
 
 local function leave_line(entry)
   redis.call('ZREM', line, entry)
-  redis.call('ZREM', seen, entry)
+  redis.call('ZREM', due, entry)
 end
 
--- Far down the line it is an estimate. No call needs more than a minute's worth to go: the rest is left as a debt.
-local function needed_up_to_own_turn()
-  local ahead, tokens = redis.call('ZCOUNT', line, '-inf', own.turn), 0
-  local most = limit.tokens or 0
+-- Until there is enough for the first `ahead` in line and for this much more. Far down the line it is an estimate.
+-- No call needs more than a minute's worth to go: the rest is left as a debt.
+local function wait_behind(ahead, requests, tokens)
+  local most, wait = limit.tokens or 0, 0
+  local needed = { requests = ahead + requests, tokens = math.min(tokens, most) }
   if ahead > 0 then
-    local sample = redis.call('ZRANGE', line, 0, math.min(ahead, SAMPLE) - 1)
-    for _, entry in ipairs(sample) do tokens = tokens + math.min(tonumber(entry:match('%d+$')), most) end
-    tokens = tokens * ahead / #sample
+    local sample, sum = redis.call('ZRANGE', line, 0, math.min(ahead, SAMPLE) - 1), 0
+    for _, entry in ipairs(sample) do sum = sum + math.min(tonumber(entry:match('%d+$')), most) end
+    needed.tokens = needed.tokens + sum * ahead / #sample
   end
-  return { requests = ahead + 1, tokens = tokens + math.min(wanted.tokens, most) }
+  for kind, per_minute in pairs(limit) do
+    wait = math.max(wait, math.ceil((needed[kind] - after[kind]) * 60000 / per_minute))
+  end
+  return wait
 end
 
+for _, entry in ipairs(redis.call('ZRANGE', due, '-inf', now, 'BYSCORE')) do leave_line(entry) end
 local wait = 0
 if is_take then
   if own.call or own.model ~= model then -- Any take before this one was a lost call's.
@@ -51,25 +56,26 @@ if is_take then
     own = { model = model, turn = after.turn }
   end
   if own.entry then leave_line(own.entry) end
-  for _, entry in ipairs(redis.call('ZRANGE', seen, '-inf', now - patience, 'BYSCORE')) do leave_line(entry) end
-  local needed = needed_up_to_own_turn()
-  for kind, per_minute in pairs(limit) do
-    wait = math.max(wait, math.ceil((needed[kind] - after[kind]) * 60000 / per_minute))
-  end
+  wait = wait_behind(redis.call('ZCOUNT', line, '-inf', own.turn), 1, wanted.tokens)
 end
 
 own.call, own.entry = nil, nil
 if wait > 0 then
-  own.entry = own.turn .. ':' .. ARGV[4]
-  for key, score in pairs({ [line] = own.turn, [seen] = now }) do
+  -- A run needs a free slot to look again. One whose workers are that busy gets longer, or it would never save enough.
+  own.longest_gap = math.max(own.longest_gap or 0, now - (own.looked_at or now))
+  own.entry, own.looked_at = own.turn .. ':' .. ARGV[4], now
+  local due_at = now + math.max(patience, math.min(2 * own.longest_gap, MOST_PATIENCE))
+  for key, score in pairs({ [line] = own.turn, [due] = due_at }) do
     redis.call('ZADD', key, score, own.entry)
-    redis.call('PEXPIRE', key, patience)
+    redis.call('PEXPIRE', key, MOST_PATIENCE)
   end
-  after.busy_until = math.max(after.busy_until or 0, now + math.min(wait, patience))
 else
   for kind in pairs(limit) do after[kind] = after[kind] - wanted[kind] end
-  own.call = is_take and call or nil
+  own.call, own.looked_at = is_take and call or nil, nil
 end
+-- New runs stay in the backlog until the line is covered, which tokens given back bring nearer.
+local shortfall = wait_behind(redis.call('ZCARD', line), 0, 0)
+if shortfall > 0 then after.busy_until = now + math.min(shortfall, patience) end
 redis.call('HSET', buckets, model, cjson.encode(after))
 if wanted.requests == 0 then
   redis.call('DEL', place)
