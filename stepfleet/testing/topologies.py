@@ -120,7 +120,8 @@ class _Sentinel(LocalServer):
         super().__init__()
         lines = [
             f"sentinel monitor {service} {HOST} {primary.port} 2",
-            f"sentinel down-after-milliseconds {service} 1000",
+            # A sentinel can take a second to connect to a new primary. If that counts as down, it fails over again.
+            f"sentinel down-after-milliseconds {service} 2000",
             f"sentinel failover-timeout {service} 3000",
         ]
         if primary.password:
