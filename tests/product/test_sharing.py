@@ -172,10 +172,19 @@ async def test_a_call_that_was_not_sent_after_all_keeps_its_turn(client, store):
     assert await rate_limits.take(store, "model", "next", "call", 900) > 0
 
 
-async def test_a_call_larger_than_a_minutes_worth_goes_and_leaves_a_debt(client, store):
+async def test_a_call_larger_than_a_minutes_worth_goes_and_leaves_a_debt(client, store, raw):
     await client.set_rate_limit("model", tokens=100)
     assert await rate_limits.take(store, "model", "a", "call", 500) == 0
-    assert await rate_limits.take(store, "model", "b", "call", 1) == rate_limits.LONGEST_WAIT
+    let_pass(raw, 200)
+    assert await rate_limits.take(store, "model", "b", "call", 1) > 0
+    let_pass(raw, 41)
+    assert await rate_limits.take(store, "model", "b", "call", 1) == 0
+
+
+async def test_the_front_of_a_line_for_tokens_looks_again_sooner_than_the_rest(client, store):
+    await client.set_rate_limit("model", tokens=100)
+    waits = [await rate_limits.take(store, "model", str(run), "call", 100) for run in range(40)]
+    assert waits == [0] + [1] * 32 + [rate_limits.LONGEST_WAIT] * 7
 
 
 async def test_under_a_binding_limit_begun_runs_finish_and_the_rest_stay_in_the_backlog(client, serve, store):

@@ -4,13 +4,13 @@
 -- so small calls cannot starve a large one. If not, it takes nothing and stands in `line`. One that has not looked
 -- again when it is `due` may have been cancelled, so nothing more is kept for it; if it comes back, it has its turn.
 -- Otherwise this corrects the take by those amounts. `place` has the run's turn and its take, so a repeat counts once.
--- Returns: 0, or the milliseconds until the run's turn.
+-- Returns: 0, or the milliseconds until the run should look again.
 local limits, buckets = unpack(KEYS)
 local place, line, due = KEYS[3], KEYS[4], KEYS[5]
 local model, call, patience = ARGV[1], ARGV[2], tonumber(ARGV[5])
 local wanted = { requests = tonumber(ARGV[3]), tokens = tonumber(ARGV[4]) }
 -- include now
-local HOUR, MOST_PATIENCE, SAMPLE = 3600000, 300000, 32
+local SECOND, HOUR, MOST_PATIENCE, SAMPLE = 1000, 3600000, 300000, 32
 
 local is_take = wanted.requests == 1
 local own = cjson.decode(redis.call('GET', place) or '{}')
@@ -56,7 +56,10 @@ if is_take then
     own = { model = model, turn = after.turn }
   end
   if own.entry then leave_line(own.entry) end
-  wait = wait_behind(redis.call('ZCOUNT', line, '-inf', own.turn), 1, wanted.tokens)
+  local ahead = redis.call('ZCOUNT', line, '-inf', own.turn)
+  wait = wait_behind(ahead, 1, wanted.tokens)
+  -- Calls in flight give back most of their worst case, so the front of the line seldom waits that long.
+  if limit.tokens and ahead < SAMPLE then wait = math.min(wait, SECOND) end
 end
 
 own.call, own.entry = nil, nil
