@@ -76,3 +76,24 @@ async def test_the_checker_fails_when_the_lease_check_is_taken_out(check_leases,
 
     found = {kind for kind, _, _ in findings.violations}
     assert not found if check_leases else found >= {"unsafe tool started twice", "step committed twice"}
+
+
+def test_a_violation_is_reported_and_makes_the_benchmark_fail(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(CHAOS.parent)
+    from chaos import main
+    from faults import checker
+
+    check = checker.check
+
+    def check_with_a_line_repeated(servers, accepted, ledger, bills):
+        lines = ledger.read_text().splitlines(keepends=True)
+        ledger.write_text("".join([lines[0], *lines]))
+        return check(servers, accepted, ledger, bills)
+
+    monkeypatch.setattr(checker, "check", check_with_a_line_repeated)
+    monkeypatch.setattr(sys, "argv", ["chaos.py", "--json", "--runs", "30", "--faults", "0"])
+    with pytest.raises(SystemExit) as ending:
+        main()
+
+    assert ending.value.code == 1
+    assert json.loads(capsys.readouterr().out)["violations"]["unsafe tool started twice"] == 1
